@@ -54,6 +54,10 @@ class Rule(ABC):
     def kernel(self, decisions: Decisions) -> Any:
         """The tensorized PrimFunc."""
 
+    def completed(self, decisions: Decisions) -> Decisions:
+        """A record's decisions. One that was added since takes its first value, the old way."""
+        return {name: decisions.get(name, values[0]) for name, values in self.choices().items()}
+
     def can_rival(self, preferred: Any) -> bool:
         """Whether this rule deserves trials beside the one that is preferred for the matmul."""
         return True

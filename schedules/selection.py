@@ -9,21 +9,12 @@ from tvm import s_tir, tirx
 
 from ..expressions.script import nodes_in
 from ..targets import as_target
-from . import cpu, metal
 from .analysis import analyze
-from .cuda.rules import FewRows, ManyRows
+from .catalog import RULES
 from .general import general_schedule
-from .hopper.rule import Warpgroups
 from .problem import Declined
 from .records import fastest_first, shipped_records, users_records
 from .rule import Decisions, Rule, noted_decisions
-
-# By target kind, in order of preference.
-RULES: dict[str, tuple[type[Rule], ...]] = {
-    "cuda": (FewRows, Warpgroups, ManyRows),
-    "llvm": cpu.RULES,
-    "metal": metal.RULES,
-}
 
 
 @dataclass(frozen=True)
@@ -85,8 +76,8 @@ def explain(func: Any, target: Any) -> Choice:
     ):
         # Functions that share a record can differ in their epilogue, and so in what fits them.
         for name, decisions in recorded:
-            if name in by_name and by_name[name].fault(decisions) is None:
-                return Choice(source, by_name[name], decisions)
+            if (rule := by_name.get(name)) and not rule.fault(rule.completed(decisions)):
+                return Choice(source, rule, rule.completed(decisions))
     return Choice("default", first, first.default())
 
 

@@ -38,7 +38,8 @@ class Space:
         """The rule and the decisions of a candidate."""
         noted = noted_decisions(sch.mod["main"])
         assert noted is not None
-        return self.rules[noted[0]], noted[1]
+        rule = self.rules[noted[0]]
+        return rule, rule.completed(noted[1])
 
 
 @derived_object
