@@ -28,6 +28,7 @@ class Axis:
 
     iterators: tuple[Any, ...] = ()
     extents: tuple[Expr, ...] = ()  # Python ints where they are constant
+    limit: int | None = None  # for a dynamic extent: the caller has checked 0 < extent <= limit
 
     @property
     def extent(self) -> Expr:
@@ -38,6 +39,11 @@ class Axis:
     def size(self) -> int | None:
         """The extent, or None if it is dynamic."""
         return self.extent if isinstance(self.extent, int) else None
+
+    @property
+    def bound(self) -> int | None:
+        """The most that the extent can be, or None if nothing limits it."""
+        return self.limit if self.size is None else self.size
 
     def at(self, index: Expr) -> dict[Any, Expr]:
         """The iterators' values at a position along the axis."""
