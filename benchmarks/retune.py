@@ -1,39 +1,46 @@
 """Tunes the benchmark's matmuls on this machine's GPU, and writes the records that ship.
 
-python benchmarks/retune.py tune_logs/nvidia-h100
+python benchmarks/retune.py tune_logs/nvidia-h100 [--seconds 240] [--only 64x10240x8192 'mxfp8' ...]
+
+The folder is rewritten at each improvement, so the run may be stopped at any time.
 """
 
 import argparse
 import json
+import shlex
 import subprocess
 from base64 import b64decode, b64encode
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from contextlib import closing
+from dataclasses import replace
+from fnmatch import fnmatch
+from importlib.metadata import version
+from math import inf
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from time import monotonic
 
 import tvm
 import tvm_ffi
 from cases import SUITES, Case
 from tvm.s_tir import meta_schedule as ms
 
-import tvm_numerics as tn
-from tvm_numerics.schedules.records import recorded_problem, seconds_of
-
-RUNS = 3  # side by side, so that one builds while another searches or measures
+from tvm_numerics.schedules.records import (
+    RECORDS_FILE,
+    WORKLOADS_FILE,
+    recorded_decisions,
+    recorded_problem,
+)
+from tvm_numerics.schedules.selection import rules_for
+from tvm_numerics.tuning.database import Records
+from tvm_numerics.tuning.measuring import Bench
+from tvm_numerics.tuning.search import Search
+from tvm_numerics.tuning.space import Space
+from tvm_numerics.tuning.summary import summary
+from tvm_numerics.tuning.trials import Trial, run_trials
 
 
 def trials_for(case: Case) -> int:
     """Large matmuls have few good tilings."""
-    return 49 if case.m <= 16 and case.weight == "mxfp4" else 33 if case.m <= 1024 else 9
-
-
-def tune(cases: list[Case], work_dir: str) -> None:
-    for trials in sorted({trials_for(case) for case in cases}, reverse=True):
-        funcs = {
-            f"f{n:03}": case.func() for n, case in enumerate(cases) if trials_for(case) == trials
-        }
-        tn.tune(tvm.IRModule(funcs), tvm.target.Target.from_device("cuda"), trials, work_dir)
+    return 48 if case.m <= 16 and case.weight == "mxfp4" else 32 if case.m <= 1024 else 16
 
 
 def with_shared_nodes(mod: tvm.IRModule) -> tvm.IRModule:
@@ -49,57 +56,154 @@ def with_shared_nodes(mod: tvm.IRModule) -> tvm.IRModule:
     return tvm.IRModule({"main": mod["main"].with_body(body)})
 
 
-def without_indentation(line: str) -> str:
-    """A workload's line is its hash, and in base64 the length and the text of its module's JSON."""
-    digest, encoded = json.loads(line)
-    text = json.dumps(json.loads(b64decode(encoded)[8:]), separators=(",", ":")).encode()
-    return json.dumps([digest, b64encode(len(text).to_bytes(8, "little") + text).decode()]) + "\n"
+def workload_line(mod: tvm.IRModule) -> str:
+    """Its hash, and in base64 the length and the text of the module's JSON, here not indented."""
+    digest, encoded = ms.database.Workload(with_shared_nodes(mod)).as_json()
+    text = compact(json.loads(b64decode(encoded)[8:])).encode()
+    return compact([digest, b64encode(len(text).to_bytes(8, "little") + text).decode()])
 
 
-def keep_fastest(work_dirs: list[Path], folder: Path) -> None:
-    """Write the fastest record of each problem."""
-    records = [
-        record
-        for work_dir in work_dirs
-        for record in ms.database.JSONDatabase(work_dir=str(work_dir)).get_all_tuning_records()
-    ]
-    fastest = {recorded_problem(r): r for r in sorted(records, key=seconds_of, reverse=True)}
-    for stale in folder.glob("database_*.json"):
-        stale.unlink()
-    database = ms.database.JSONDatabase(work_dir=str(folder))
-    for _, record in sorted(fastest.items()):
-        workload = database.commit_workload(with_shared_nodes(record.workload.mod))
-        database.commit_tuning_record(
-            ms.database.TuningRecord(
-                record.trace, workload, record.run_secs, record.target, record.args_info
-            )
-        )
-    workloads = folder / "database_workload.json"
-    workloads.write_text("".join(map(without_indentation, workloads.read_text().splitlines())))
+def compact(entry) -> str:
+    return json.dumps(entry, separators=(",", ":"))
+
+
+class Shipped:
+    """A folder that holds one record for each problem, and says where each was measured.
+
+    Workloads are ten times the size of records, so the row counts of a layer share the layer's
+    function of a dynamic M. A record's problem and arguments still give its own M.
+    """
+
+    def __init__(self, folder: Path, cases: dict[str, Case], origin: dict) -> None:
+        self.folder, self.cases, self.origin = folder, cases, origin
+        self.records = {recorded_problem(r): r for r in Records(folder).get_all_tuning_records()}
+        self.entries = {problem: record.as_json() for problem, record in self.records.items()}
+        self.workloads: dict[Case | str, str] = {}
+        self.earlier = self._earlier_runs()
+
+    def put(self, problem: str, record) -> None:
+        self.records[problem], self.entries[problem] = record, record.as_json()
+        self.earlier.pop(problem, None)
+        numbers: dict[str, int] = {}
+        lines = [
+            compact([numbers.setdefault(self._workload(one), len(numbers)), self.entries[one]])
+            for one in sorted(self.entries)
+        ]
+        texts = {
+            WORKLOADS_FILE: "\n".join(numbers),
+            RECORDS_FILE: "\n".join(lines),
+            "origin.json": json.dumps(self._origins(), indent=1),
+        }
+        for name, text in texts.items():
+            (self.folder / f"{name}.new").write_text(text + "\n")
+        for name in texts:
+            (self.folder / f"{name}.new").replace(self.folder / name)
+
+    def _workload(self, problem: str) -> str:
+        layer = replace(self.cases[problem], m="m") if problem in self.cases else None
+        if (key := layer or problem) not in self.workloads:
+            func = layer.func() if layer else self.records[problem].workload.mod["main"]
+            self.workloads[key] = workload_line(tvm.IRModule({"main": func}))
+        return self.workloads[key]
+
+    def _earlier_runs(self) -> dict[str, dict]:
+        """The run that each stored record comes from."""
+        if not self.records:
+            return {}
+        latest = json.loads((self.folder / "origin.json").read_text())
+        runs = {
+            problem: run for run in latest.pop("earlier", []) for problem in run.pop("problems")
+        }
+        return {problem: runs.get(problem, latest) for problem in self.records}
+
+    def _origins(self) -> dict:
+        """This run, and under "earlier" those whose records are left."""
+        runs: dict[str, dict] = {}
+        for problem, run in sorted(self.earlier.items()):
+            runs.setdefault(compact(run), run | {"problems": []})["problems"].append(problem)
+        return self.origin | ({"earlier": list(runs.values())} if runs else {})
+
+
+def retune(shipped: Shipped, searches: list[Search], trials, log) -> None:
+    """A record is replaced once its own decisions have been timed again, and not before."""
+    fastest: dict[Search, Trial] = {}
+    awaited = {search: set(search.preferred) for search in searches}
+    for count, trial in enumerate(trials, 1):
+        search, space = trial.search, trial.search.space
+        if log is not None:
+            log.commit_tuning_record(trial.record(log.commit_workload(space.mod)))
+        if trial.error:
+            print(f"FAILED {space.problem} {trial.candidate}: {trial.error[-600:]}", flush=True)
+        elif trial.seconds == search.best_seconds:
+            fastest[search] = trial
+        awaited[search].discard(trial.candidate)
+        if search in fastest and not awaited[search]:
+            shipped.put(space.problem, fastest.pop(search).record(ms.database.Workload(space.mod)))
+        if count % 100 == 0:
+            print(f"{count} trials; {len(shipped.earlier)} records are still old", flush=True)
+
+
+def this_machine() -> tuple[tvm.target.Target, dict]:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader", "--id=0"]
+    card, driver = subprocess.check_output(query, text=True).strip().split(", ")
+    return tvm.target.Target.from_device("cuda"), {"card": card, "driver": driver}
+
+
+def parse_options() -> tuple[argparse.Namespace, dict[Case, bool]]:
+    """The options, and for each case that has a record whether to tune it."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seconds", type=int, help="the time limit, shared among the problems")
+    parser.add_argument("--trials", type=int, help="for each problem; by default 16 to 48")
+    parser.add_argument("--work-dir", type=Path, help="where to keep every trial's record")
+    parser.add_argument(
+        "--only", nargs="+", help="suites, or MxNxK with wildcards; the other records are kept"
+    )
+    options = parser.parse_args()
+    names = {
+        case: (suite, f"{case.m}x{case.n}x{case.k}")
+        for suite, cases in SUITES.items()
+        if "untuned" not in suite
+        for case in cases
+    }
+    chosen = set()
+    for pattern in options.only or ["*"]:
+        matches = {case for case in names if any(fnmatch(name, pattern) for name in names[case])}
+        if not matches:
+            parser.error(f"--only {pattern} is no suite and no MxNxK of benchmarks/cases.py")
+        chosen |= matches
+    return options, {case: case in chosen for case in names}
+
+
+def command_of(options: argparse.Namespace) -> str:
+    words = ["python", "benchmarks/retune.py", f"tune_logs/{options.folder.name}"]
+    for name in ("seconds", "trials"):
+        words += [f"--{name}", str(value)] if (value := getattr(options, name)) else []
+    return shlex.join(words + (["--only", *options.only] if options.only else []))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--work-dir", type=Path, help="where to keep every trial's record")
-    parser.add_argument("--only", nargs="+", metavar="MxNxK", help="keep the other records")
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    cases = [case for name, suite in SUITES.items() if "untuned" not in name for case in suite]
-    cases = [c for c in cases if not options.only or f"{c.m}x{c.n}x{c.k}" in options.only]
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader", "--id=0"]
-    card, driver = subprocess.check_output(query, text=True).strip().split(", ")
-    origin = {
-        "card": card,
-        "driver": driver,
-        "apache-tvm": tvm.__version__,
-        "command": f"python benchmarks/retune.py tune_logs/{options.folder.name}",
-    }
-    (options.folder / "origin.json").write_text(json.dumps(origin, indent=1) + "\n")
-    with TemporaryDirectory() as scratch, ProcessPoolExecutor(RUNS, get_context("spawn")) as pool:
-        work_dirs = [(options.work_dir or Path(scratch)) / str(run) for run in range(RUNS)]
-        list(pool.map(tune, [cases[run::RUNS] for run in range(RUNS)], work_dirs))
-        keep_fastest(work_dirs + [options.folder] * bool(options.only), options.folder)
+    options, is_chosen = parse_options()
+    deadline = monotonic() + (options.seconds or inf)
+    for folder in filter(None, (options.folder, options.work_dir)):
+        folder.mkdir(parents=True, exist_ok=True)
+    target, origin = this_machine()
+    origin |= {name: version(name) for name in ("apache-tvm", "tvm-numerics")}
+    spaces = {case: Space(rules_for(case.func(), target)) for case in is_chosen}
+    cases = {space.problem: case for case, space in spaces.items()}
+    shipped = Shipped(options.folder, cases, origin | {"command": command_of(options)})
+    searches = []
+    for problem, case in cases.items():
+        if is_chosen[case]:
+            searches.append(search := Search(spaces[case], options.trials or trials_for(case), {}))
+            old = shipped.records.get(problem)
+            if old is not None and (same := search.space.nearest(*recorded_decisions(old))):
+                search.preferred.append(same)
+    with closing(run_trials(searches, Bench(target), deadline)) as trials:
+        retune(shipped, searches, trials, options.work_dir and Records(options.work_dir))
+    print(*summary(searches), sep="\n")
+    size = sum(path.stat().st_size for path in options.folder.iterdir())
+    print(f"{len(shipped.records)} records, {len(shipped.earlier)} of them old, in {size} bytes")
 
 
 if __name__ == "__main__":

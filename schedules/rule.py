@@ -58,6 +58,12 @@ class Rule(ABC):
         """A record's decisions. One that was added since takes its first value, the old way."""
         return {name: decisions.get(name, values[0]) for name, values in self.choices().items()}
 
+    def misfit(self, decisions: Decisions) -> str | None:
+        """Which of a record's decisions this rule does not offer, or None if it offers all."""
+        choices = self.choices()
+        strange = [f"{n}={v}" for n, v in decisions.items() if v not in choices.get(n, ())]
+        return f"rule {self.name} has no {', '.join(strange)}" if strange else None
+
     def can_rival(self, preferred: Any) -> bool:
         """Whether this rule deserves trials beside the one that is preferred for the matmul."""
         return True
@@ -112,7 +118,12 @@ class Rule(ABC):
 
 def noted_decisions(func: Any) -> tuple[str, Decisions] | None:
     """The rule's name and the decisions that `Rule.sample` left on a function, if any."""
-    notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
+    is_block = isinstance(func.body, s_tir.SBlockRealize)
+    return decisions_in(func.body.block.annotations if is_block else {})
+
+
+def decisions_in(notes: Mapping[str, Any]) -> tuple[str, Decisions] | None:
+    """The rule's name and the decisions among a root block's annotations, if any."""
     if RULE_KEY not in notes:
         return None
     if int(notes[VERSION_KEY]) != RECORD_VERSION:

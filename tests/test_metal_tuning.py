@@ -1,31 +1,31 @@
 """tn.tune searches the Metal rules, and its best record is what gets compiled."""
 
+from itertools import count
+
 import numpy as np
 import tvm
 from metal_support import run
 from support import poisoned, small_integers
 from tvm import s_tir
-from tvm.ir.utils import derived_object
-from tvm.s_tir import meta_schedule as ms
-from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
 import tvm_numerics as tn
 from tvm_numerics.schedules.rule import noted_decisions
-from tvm_numerics.tuning import search
+from tvm_numerics.tuning.measuring import Bench
 
 TARGET = tvm.target.Target("apple/m2-gpu")
 
 
-@derived_object
-class AbsentMac(ms.runner.PyRunner):
-    """Stands in for a remote Mac, on which each candidate beats the one before."""
+class AbsentMac:
+    """Stands in for a tracker with a Mac, on which each candidate beats the one before."""
 
     def __init__(self):
-        self.count = 0
+        self.trials = count(1)
 
-    def run(self, runner_inputs):
-        first, self.count = self.count + 1, self.count + len(runner_inputs)
-        return [LocalRunnerFuture([1 / n], None) for n in range(first, self.count + 1)]
+    def count_num_servers(self, allow_missing):
+        return 1
+
+    def measure(self, folder, samples, expected, best):
+        return 1 / next(self.trials), expected.low
 
 
 def candidate(record):
@@ -37,9 +37,9 @@ def candidate(record):
 def test_search_covers_both_rules_and_the_best_record_runs(tmp_path, monkeypatch):
     func, options = tn.matmul(4, 72, 96, "bfloat16", out_dtype="float32"), {}
     if not tvm.metal().exist:
-        monkeypatch.setattr(search, "remote_runner", lambda *_: AbsentMac())
-        options["rpc"] = ms.runner.RPCConfig()
-    database = tn.tune(func, TARGET, 12, tmp_path, **options)
+        options["rpc"] = mac = AbsentMac()
+        monkeypatch.setattr(Bench, "measure", mac.measure)
+    database = tn.tune(func, TARGET, 12, tmp_path, workers=1, **options)
     records = sorted(database.get_all_tuning_records(), key=lambda r: float(r.run_secs[0]))
     assert len(records) == 12
     assert float(records[-1].run_secs[0]) <= 1  # none failed to build or to run

@@ -1,5 +1,6 @@
-"""MetaSchedule's search, cost model and database over our rules."""
+"""Searches the rules' decisions, and keeps the results as MetaSchedule's records."""
 
-from .search import tune
+from .database import open_records
+from .run import tune
 
-__all__ = ["tune"]
+__all__ = ["open_records", "tune"]

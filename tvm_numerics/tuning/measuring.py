@@ -1,117 +1,137 @@
-"""Builds and runs candidates in worker processes, where a crash or a hang costs one trial."""
+"""Builds candidates, and times them here or on the devices behind an RPC tracker."""
 
 from __future__ import annotations
 
 import fcntl
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache
+from math import inf
 from pathlib import Path
-from tempfile import gettempdir, mkdtemp
+from statistics import median
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm.ir.utils import derived_object
-from tvm.s_tir import meta_schedule as ms
-from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
-from tvm.support.popen_pool import PopenPoolExecutor, PopenWorker, StatusKind
 
-from .samples import Sample
-from .timing import argument_sets, seconds_per_call
+from .reference import Expected, checked_values
+from .samples import Sample, arguments_on
+from .timing import cold_copies, seconds_per_call
+from .workers import Workers
 
-_TIMEOUT_SECONDS = 120
-_TOLERANCE = 0.05  # of the norm: loose enough for float8 outputs, far below a wrong tile's error
-_CHECKED_STRIDE = 13
-
-
-@derived_object
-class Builder(ms.builder.PyBuilder):
-    """Keeps its workers between batches; starting TVM takes longer than a build."""
-
-    def __init__(self, workers: int, suffix: str) -> None:
-        self.pool = PopenPoolExecutor(workers, _TIMEOUT_SECONDS)
-        self.suffix = suffix
-
-    def build(self, build_inputs: Sequence[Any]) -> list[Any]:
-        jobs = [(one.mod, one.target, self.suffix) for one in build_inputs]
-        return [
-            ms.builder.BuilderResult(outcome.value, None)
-            if outcome.status == StatusKind.COMPLETE
-            else ms.builder.BuilderResult(None, repr(outcome.value))
-            for outcome in self.pool.map_with_error_catching(_build, jobs)
-        ]
+TIMEOUT_SECONDS = 120
+_MOST_WORKERS = 16
+_REMOTE_REPEATS = 9
+Offsets = Sequence[np.ndarray] | None
 
 
-def _build(job: tuple[Any, Any, str]) -> str:
-    mod, target, suffix = job
-    module = tvm.tirx.build(mod, target, "numerics")
-    path = Path(mkdtemp()) / f"candidate{suffix}"  # MetaSchedule deletes the folder after the run
-    module.export_library(str(path))
-    return str(path)
+class Bench:
+    """The worker processes of a tuning run. Threads may call it side by side."""
 
+    def __init__(self, target: Any, rpc: Any = None, workers: int | None = None) -> None:
+        device = tvm.device_from_target(target)
+        if rpc is None and not device.exist:
+            raise ValueError(
+                f"target is {target.kind.name}, and there is no such device here to time on; "
+                "pass rpc="
+            )
+        self.target, self._rpc, self._device_type = target, rpc, str(device.type)
+        self.builders = Workers(workers or min(_MOST_WORKERS, os.cpu_count() or 1))
+        servers = 1 if rpc is None else rpc.count_num_servers(allow_missing=False)
+        self.runners = Workers(servers, fragile=rpc is None)
+        self.shares_cores = rpc is None and self._device_type == "cpu"
 
-@derived_object
-class LocalRunner(ms.runner.PyRunner):
-    """Times candidates on this machine. Each must reproduce the output of the first."""
+    def warm_up(self) -> None:
+        """Start the device's worker while the first candidates build."""
+        self.runners.call(TIMEOUT_SECONDS, int)
 
-    def __init__(self, worker: PopenWorker, samples: tuple[Sample, ...]) -> None:
-        self.worker, self.samples = worker, samples
-        self.expected: np.ndarray | None = None
+    def close(self) -> None:
+        """End the workers."""
+        self.runners.close()
+        self.builders.close()
 
-    def run(self, runner_inputs: Sequence[Any]) -> list[Any]:
-        return [self._run(one.artifact_path, one.device_type) for one in runner_inputs]
-
-    def _run(self, path: str, device_type: str) -> Any:
-        self.worker.send(
-            _measure, (str(path), str(device_type), self.samples), None, _TIMEOUT_SECONDS
-        )
+    def build(self, mod: Any) -> TemporaryDirectory[str]:
+        """A folder that holds the compiled module."""
+        folder = TemporaryDirectory(prefix="tvm-numerics-")
         try:
-            seconds, output = self.worker.recv()
-        except Exception as error:  # whatever a candidate does, the search goes on
-            self.worker.kill()  # a GPU fault leaves the process unable to launch anything
-            return LocalRunnerFuture(None, repr(error))
-        if self.expected is None:
-            self.expected = output
-        if not np.linalg.norm(output - self.expected) <= _TOLERANCE * np.linalg.norm(self.expected):
-            return LocalRunnerFuture(None, "its output differs from the default kernel's")
-        return LocalRunnerFuture([seconds], None)
+            self.builders.call(TIMEOUT_SECONDS, _build, mod, self.target, self._path(folder.name))
+        except Exception:
+            folder.cleanup()
+            raise
+        return folder
+
+    def measure(
+        self, folder: str, samples: tuple[Sample, ...], expected: Expected | None, best: float
+    ) -> tuple[float, np.ndarray]:
+        """A build's time and its values at the expected offsets. `best` is the time to beat."""
+        job = self._path(folder), self._device_type, samples, expected and expected.offsets
+        if self._rpc is not None:  # the server ends a session that hangs
+            timeout = TIMEOUT_SECONDS + self._rpc.session_timeout_sec
+            return self.runners.call(timeout, _measure_remotely, self._rpc, *job)
+        with self.builders.paused() if self.shares_cores else nullcontext():
+            return self.runners.call(_patience(best), _measure, *job, best)
+
+    def _path(self, folder: str) -> str:
+        # A remote machine links the archive itself.
+        return str(Path(folder, "candidate.so" if self._rpc is None else "candidate.tar"))
 
 
-@lru_cache(maxsize=1)
+def _patience(best: float) -> float:
+    """After how long a candidate counts as hanging. Timing takes up to some thousand calls."""
+    return min(TIMEOUT_SECONDS, 15 + 5000 * best)
+
+
+def _build(mod: Any, target: Any, path: str) -> None:
+    tvm.tirx.build(mod, target, "numerics").export_library(path)
+
+
+@lru_cache(maxsize=3)  # trials of a few problems are under way at a time
 def _arguments(device_type: str, samples: tuple[Sample, ...]) -> tuple[list[Any], list[list[Any]]]:
-    arrays = [sample.array(seed) for seed, sample in enumerate(samples)]
-    return arrays, argument_sets(arrays, tvm.device(device_type))
+    originals = arguments_on(tvm.device(device_type), samples)
+    return originals, cold_copies(originals)
 
 
-def _measure(path: str, device_type: str, samples: tuple[Sample, ...]) -> tuple[float, np.ndarray]:
+def _measure(
+    path: str,
+    device_type: str,
+    samples: tuple[Sample, ...],
+    offsets: Offsets = None,
+    best: float = inf,
+) -> tuple[float, np.ndarray]:
     # Tuning runs that share a machine build side by side, but must take turns on the device.
     with (Path(gettempdir()) / f"tvm-numerics-{os.getuid()}-{device_type}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return _time_and_sample(path, device_type, samples)
+        originals, sets = _arguments(device_type, samples)
+        function = tvm.runtime.load_module(path)["main"]
+        seconds = seconds_per_call(function, sets)
+        if seconds < best:  # the fastest record wins, so it must not owe that to luck
+            seconds = median([seconds, *(seconds_per_call(function, sets) for _ in range(2))])
+        for original, copy, sample in zip(originals, sets[0], samples, strict=True):
+            if sample.is_written:
+                original.copyto(copy)
+        function(*sets[0])
+        return seconds, checked_values(sets[0], samples, offsets)
 
 
-def _time_and_sample(
-    path: str, device_type: str, samples: tuple[Sample, ...]
+def _measure_remotely(
+    rpc: Any, path: str, device_type: str, samples: tuple[Sample, ...], offsets: Offsets
 ) -> tuple[float, np.ndarray]:
-    arrays, sets = _arguments(device_type, samples)
-    function = tvm.runtime.load_module(path)["main"]
-    seconds = seconds_per_call(function, sets)
-    outputs = [number for number, sample in enumerate(samples) if sample.kind == "output"]
-    for number in outputs:
-        sets[0][number].copyfrom(arrays[number])
-    function(*sets[0])
-    parts = [sets[0][number].numpy().ravel()[::_CHECKED_STRIDE] for number in outputs]
-    return seconds, np.nan_to_num(
-        np.concatenate(parts, dtype=np.float64, casting="unsafe"), posinf=0, neginf=0
-    )
+    try:
+        return _in_session(rpc.connect_server(), path, device_type, samples, offsets)
+    except Exception as error:  # its traceback would keep the session, and so the server, taken
+        message = f"{type(error).__name__}: {error}"
+    raise RuntimeError(message)
 
 
-def remote_runner(config: Any, samples: tuple[Sample, ...]) -> Any:
-    """Times candidates on the devices behind an RPC tracker."""
-
-    def upload(_session: Any, device: Any, _infos: Any, _repeat: int) -> list[list[Any]]:
-        return [[tvm.runtime.tensor(s.array(seed), device) for seed, s in enumerate(samples)]]
-
-    servers = config.count_num_servers(allow_missing=False)
-    return ms.runner.RPCRunner(config, f_alloc_argument=upload, max_workers=servers)
+def _in_session(
+    session: Any, path: str, device_type: str, samples: tuple[Sample, ...], offsets: Offsets
+) -> tuple[float, np.ndarray]:
+    session.upload(path)
+    module, device = session.load_module(Path(path).name), session.device(device_type)
+    arguments = arguments_on(device, samples)
+    module["main"](*arguments)
+    values = checked_values(arguments, samples, offsets)
+    timer = module.time_evaluator("main", device, 1, _REMOTE_REPEATS, min_repeat_ms=1)
+    return float(timer(*arguments).median), values

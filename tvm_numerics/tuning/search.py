@@ -1,150 +1,134 @@
-"""`tn.tune`."""
+"""Chooses the next candidates of one problem, from what has been measured so far."""
 
 from __future__ import annotations
 
-import logging
-import os
-from contextlib import ExitStack
-from pathlib import Path
-from tempfile import mkdtemp
+import random
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from math import inf
 from typing import Any
 
-import tvm
-from tvm import s_tir, tirx
-from tvm.s_tir import meta_schedule as ms
-from tvm.support.popen_pool import PopenWorker
+import numpy as np
 
-from ..descriptions.arguments import require_integer
-from ..schedules.problem import Declined
-from ..schedules.rule import Rule
-from ..schedules.selection import explain, rules_for
-from ..targets import as_target
-from .measuring import Builder, LocalRunner, remote_runner
-from .samples import samples_for
-from .space import Features, Space
+from ..schedules.records import FAILED_SECONDS, recorded_decisions, replays, seconds_of
+from .seeds import near_candidates, untuned_candidate
+from .space import Candidate, Space
 
-_BATCH = 16  # trials between updates of the cost model
-_LOGGER = logging.getLogger("tvm_numerics.tuning")
+_FEWEST_TO_LEARN_FROM = 6
+_CLIMBERS = 3  # the best candidates, whose neighbours are tried even if they look unpromising
+_WILDCARDS = 64  # of the best-looking candidates, among which one trial in eight is drawn
+_HOPELESS = 8  # failures without one success
+_TREES = 48
+_BOOSTING = {"max_depth": 4, "eta": 0.2, "base_score": 0, "tree_method": "exact", "nthread": 1}
 
 
-def tune(
-    func: Any,
-    target: Any,
-    max_trials: int = 64,
-    work_dir: str | os.PathLike[str] | None = None,
-    *,
-    rpc: Any = None,
-    seed: int = 0,
-) -> Any:
-    """Search for the fastest kernel, and return the JSONDatabase for `with db: tvm.compile(...)`.
+class Search:
+    """Ranks candidates by the rule's guess, which XGBoost corrects as times come in."""
 
-    `func` is a PrimFunc, or an IRModule whose matmuls get up to `max_trials` trials each. Records
-    are added to those in `work_dir`. `rpc`, an RPCConfig, measures on a tracker's devices.
-    """
-    target = as_target(target)
-    max_trials = require_integer("max_trials", max_trials, minimum=1)
-    tasks = _tasks(func, target)
-    samples = {problem: samples_for(rules[0].matmul) for problem, rules in tasks.items()}
-    if rpc is None and not tvm.device_from_target(target).exist:
-        raise ValueError(
-            f"target is {target.kind.name}, and there is no such device here to time on; pass rpc="
+    def __init__(
+        self, space: Space, max_trials: float, records: Mapping[str, Sequence[Any]], seed: int = 0
+    ) -> None:
+        """`records` are those of earlier runs, by problem. What they measured is not repeated."""
+        self.space, self.max_trials = space, max_trials
+        self.started = self.finished = 0
+        self.errors: list[str] = []
+        self.times: dict[Candidate, float] = {}
+        self._records, self._random = records, random.Random(seed)
+        self.preferred: list[Candidate] = []  # a caller's own first candidates
+        self._features: dict[Candidate, list[float]] = {}
+        self._invalid: set[Candidate] = set()
+        self._taken = self._resume()
+        self.best_seconds = min(self.times.values(), default=inf)
+
+    @cached_property
+    def untuned(self) -> Candidate:
+        """The kernel to beat."""
+        return untuned_candidate(self.space)
+
+    def add_survey(self, features: Mapping[Candidate, list[float]]) -> None:
+        """Learn of candidates."""
+        self._features.update(features)
+
+    def seeds(self) -> list[Candidate]:
+        """The first candidates, which need no survey."""
+        near = near_candidates(self.space, self._records)
+        return self._take([*self.preferred, self.untuned, self.space.default(), *near])
+
+    def propose(self, count: int) -> list[Candidate]:
+        """Up to `count` more candidates. If there is none, a later result may still bring some."""
+        if self.started >= self.max_trials or (len(self.errors) >= _HOPELESS and not self.times):
+            return []
+        leaders = sorted(self.times, key=self.times.__getitem__)[:_CLIMBERS]
+        around = [set(filter(self._admit, self.space.neighbours(one))) for one in leaders]
+        ranked = self._ranked([one for one in self._features if one not in self._taken])
+        picks: list[Candidate] = []
+        while ranked and len(picks) < count:
+            # Trees rank whole regions alike, so half of the trials climb from the best time.
+            turn = (self.started + len(picks)) % 8
+            if turn == 7:
+                pick = self._random.choice(ranked[:_WILDCARDS])
+            elif turn % 2 == 0 and around:
+                pick = next((one for one in ranked if one in around[0]), ranked[0])
+            else:
+                pick = ranked[0]
+            ranked.remove(pick)
+            picks.append(pick)
+        return self._take(picks)
+
+    def report(self, candidate: Candidate, seconds: float, error: str | None) -> None:
+        """Learn a trial's outcome."""
+        self.finished += 1
+        if error is None:
+            self.times[candidate] = seconds
+            self.best_seconds = min(self.best_seconds, seconds)
+        else:
+            self.errors.append(error)
+
+    def _resume(self) -> set[Candidate]:
+        tried = set()
+        for record in filter(replays, self._records.get(self.space.problem, ())):
+            if (noted := recorded_decisions(record)) and (one := self.space.nearest(*noted)):
+                tried.add(one)
+                if (seconds := seconds_of(record)) < FAILED_SECONDS:
+                    self.times[one] = min(seconds, self.times.get(one, inf))
+        # If nothing ever ran, the machine was more likely at fault than the candidates.
+        return tried if self.times else set()
+
+    def _take(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        taken = []
+        for candidate in candidates:
+            if candidate not in self._taken and self.started < self.max_trials:
+                self._taken.add(candidate)
+                self.started += 1
+                taken.append(candidate)
+        return taken
+
+    def _admit(self, candidate: Candidate) -> bool:
+        """Whether a candidate is valid; if so, it has features from now on."""
+        if candidate not in self._features and candidate not in self._invalid:
+            if self.space.is_valid(candidate):
+                self._features[candidate] = self.space.features(candidate)
+            else:
+                self._invalid.add(candidate)
+        return candidate in self._features
+
+    def _ranked(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        if not candidates:
+            return []
+        features = np.array([self._features[one] for one in candidates], np.float32)
+        scores = features[:, 0]
+        if len(self.times) >= _FEWEST_TO_LEARN_FROM:
+            scores = scores + self._corrections(features)
+        return [candidates[number] for number in np.argsort(scores, kind="stable")]
+
+    def _corrections(self, features: np.ndarray) -> np.ndarray:
+        import xgboost  # takes a quarter of a second, which compiling need not pay
+
+        known = np.array([self._features[one] for one in filter(self._admit, self.times)])
+        slowness = np.log(np.array(list(self.times.values())) / self.best_seconds)
+        errors = slowness - known[:, 0]
+        # It is among the fast candidates that the order matters.
+        data = xgboost.DMatrix(
+            known, errors - np.median(errors), weight=np.exp(-slowness), nthread=1
         )
-    folder = Path(mkdtemp(prefix="tvm-numerics-") if work_dir is None else work_dir)
-    folder.mkdir(parents=True, exist_ok=True)
-    database = ms.database.JSONDatabase(work_dir=str(folder))
-    spaces = {problem: Space(rules) for problem, rules in tasks.items()}
-    model = ms.cost_model.XGBModel(
-        extractor=Features(spaces),
-        num_warmup_samples=_BATCH,
-        early_stopping_rounds=10,
-        num_tuning_cores=1,
-    )
-    with ExitStack() as cleanup:
-        # A remote machine links the archive itself.
-        builder = Builder(min(_BATCH, os.cpu_count() or 1), ".so" if rpc is None else ".tar")
-        worker = PopenWorker()
-        cleanup.callback(builder.pool.shutdown)
-        cleanup.callback(worker.kill)
-        for problem, rules in tasks.items():
-            runner = (
-                LocalRunner(worker, samples[problem])
-                if rpc is None
-                else remote_runner(rpc, samples[problem])
-            )
-            task = _context(rules[0], spaces[problem], seed)
-            _measure_untuned(task, builder, runner, database)
-            if max_trials > 1:
-                ms.tune_tasks(
-                    tasks=[task],
-                    task_weights=[1.0],
-                    work_dir=str(folder),
-                    max_trials_global=max_trials - 1,
-                    num_trials_per_iter=_BATCH,
-                    builder=builder,
-                    runner=runner,
-                    database=database,
-                    cost_model=model,
-                )
-    return database
-
-
-def _context(rule: Rule, space: Space, seed: int) -> Any:
-    """A TuneContext, without its Python constructor's 6 to 20 s import of TVM's own intrinsics."""
-    strategy = ms.search_strategy.EvolutionarySearch(
-        population_size=128, init_measured_ratio=0.1, init_min_unmeasured=32, genetic_num_iters=3
-    )
-    context = ms._ffi_api.TuneContext(
-        tvm.IRModule({"main": rule.matmul.func.with_attr("global_symbol", "main")}),
-        rule.target,
-        space.generator(),
-        strategy,
-        rule.problem,
-        1,  # thread, since the filter and the mutator hold Python's lock
-        seed + 1,
-        ms.logging.get_logging_func(_LOGGER),
-    )
-    ms._ffi_api.TuneContextInitialize(context)
-    return context
-
-
-def _tasks(func: Any, target: Any) -> dict[str, list[Rule]]:
-    """The rules of each different problem."""
-    if not isinstance(func, tirx.PrimFunc | tvm.IRModule):
-        raise TypeError(f"func must be a PrimFunc or an IRModule, not {type(func).__name__}")
-    mod = tvm.IRModule({"main": func}) if isinstance(func, tirx.PrimFunc) else func
-    tasks, reasons = {}, []
-    for name, function in sorted(mod.functions.items(), key=lambda item: item[0].name_hint):
-        try:
-            if not isinstance(function, tirx.PrimFunc):
-                raise Declined("it is not a PrimFunc")
-            rules = rules_for(function, target)
-            tasks[rules[0].problem] = rules
-        except Declined as declined:
-            reasons.append(f"{name.name_hint}: {declined}")
-    if not tasks:
-        raise ValueError(f"func has no matmul to tune for this target ({'; '.join(reasons)})")
-    return tasks
-
-
-def _measure_untuned(task: Any, builder: Any, runner: Any, database: Any) -> None:
-    """Record the kernel that users get without tuning; the search starts from it."""
-    choice = explain(task.mod["main"], task.target)
-    assert choice.rule is not None
-    sch = s_tir.Schedule(task.mod)
-    choice.rule.sample(sch, choice.decisions)
-    sch.enter_postproc()
-    arguments = ms.arg_info.ArgInfo.from_prim_func(task.mod["main"])
-    (built,) = builder.build([ms.builder.BuilderInput(sch.mod, task.target)])
-    error = built.error_msg
-    if error is None:
-        kind = tvm.device_from_target(task.target).type
-        result = runner.run([ms.runner.RunnerInput(built.artifact_path, kind, arguments)])[
-            0
-        ].result()
-        ms.utils.remove_build_dir(built.artifact_path)
-        error = result.error_msg
-    if error is not None:
-        raise RuntimeError(f"the untuned kernel for {task.task_name} failed: {error}")
-    workload = database.commit_workload(task.mod)
-    record = ms.database.TuningRecord(sch.trace, workload, result.run_secs, task.target, arguments)
-    database.commit_tuning_record(record)
+        return np.asarray(xgboost.train(_BOOSTING, data, _TREES).inplace_predict(features))

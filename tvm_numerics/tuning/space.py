@@ -1,104 +1,122 @@
-"""Our rules as a MetaSchedule design space, with its filter, mutator and features."""
+"""The candidates of one function: the decisions of the rules that take it."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import combinations, product
+from math import log, prod
+from typing import Any, NamedTuple
 
-import numpy as np
 import tvm
 from tvm import s_tir
-from tvm.ir.utils import derived_object
-from tvm.s_tir import meta_schedule as ms
 
-from ..schedules.rule import Decisions, Rule, noted_decisions
+from ..schedules.cuda.rule import CudaRule
+from ..schedules.rule import Decisions, Rule
+from ..schedules.selection import rules_for
+
+FEATURES = 40
+_MOST_SURVEYED = 30_000  # of one rule; a second or two
+
+
+class Candidate(NamedTuple):
+    """A rule's name, and its decisions in the order of its `choices`."""
+
+    rule: str
+    values: tuple[int, ...]
 
 
 class Space:
-    """The candidates of one function."""
+    """What a search needs to know of the rules."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self.rules = {rule.name: rule for rule in rules if rule.can_rival(rules[0])}
+        self.first = rules[0]
+        self.rules = {rule.name: rule for rule in rules}
+        self.problem, self.target = self.first.problem, self.first.target
+        self.func = self.first.matmul.func.with_attr("global_symbol", "main")
+        self.mod = tvm.IRModule({"main": self.func})
 
-    def generator(self) -> Any:
-        """One design space for each rule."""
+    def rivals(self) -> list[Rule]:
+        """The rules that deserve trials."""
+        return [rule for rule in self.rules.values() if rule.can_rival(self.first)]
 
-        def sample_each(sch: s_tir.Schedule) -> list[s_tir.Schedule]:
-            copies = [sch.copy() for _ in self.rules]
-            for rule, copy in zip(self.rules.values(), copies, strict=True):
-                rule.sample(copy)
-            return copies
-
-        return ms.space_generator.ScheduleFn(
-            sample_each, [], [_Filter(self)], {_Step(random.Random()): 1.0}
+    def default(self) -> Candidate:
+        """The kernel of a problem that has no record."""
+        return Candidate(
+            self.first.name, tuple(self.first.completed(self.first.default()).values())
         )
 
-    def read(self, sch: s_tir.Schedule) -> tuple[Rule, Decisions]:
-        """The rule and the decisions of a candidate."""
-        noted = noted_decisions(sch.mod["main"])
-        assert noted is not None
-        rule = self.rules[noted[0]]
-        return rule, rule.completed(noted[1])
+    def read(self, candidate: Candidate) -> tuple[Rule, Decisions]:
+        """A candidate's rule and decisions."""
+        rule = self.rules[candidate.rule]
+        return rule, dict(zip(rule.choices(), candidate.values, strict=True))
 
+    def nearest(self, name: str, decisions: Decisions) -> Candidate | None:
+        """The candidate that is most like a record's decisions, if it is valid here."""
+        if (rule := self.rules.get(name)) is None:
+            return None
+        wanted, choices = rule.completed(decisions), rule.choices()
+        values = tuple(min((abs(v - wanted[n]), v) for v in choices[n])[1] for n in choices)
+        return Candidate(name, values) if self.is_valid(Candidate(name, values)) else None
 
-@derived_object
-class _Filter(ms.postproc.PyPostproc):
-    """Drops candidates that cannot run or cannot win, before they cost a build."""
+    def is_valid(self, candidate: Candidate) -> bool:
+        """Whether it gives a kernel."""
+        rule, decisions = self.read(candidate)
+        return rule.fault(decisions) is None
 
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    def schedule(self, candidate: Candidate) -> s_tir.Schedule:
+        """The function with the decisions noted on it, and the trace that a record stores."""
+        sch = s_tir.Schedule(self.mod)
+        rule, decisions = self.read(candidate)
+        rule.sample(sch, decisions)
+        sch.enter_postproc()
+        return sch
 
-    def _initialize_with_tune_context(self, context: Any) -> None:
-        pass
-
-    def apply(self, sch: s_tir.Schedule) -> bool:
-        rule, decisions = self.space.read(sch)
-        return rule.fault(decisions) is None and rule.is_promising(decisions)
-
-    def clone(self) -> Any:
-        return _Filter(self.space)
-
-
-@derived_object
-class _Step(ms.mutator.PyMutator):
-    """Moves one or two decisions to a neighbouring value. Some moves pay off only in pairs."""
-
-    def __init__(self, generator: random.Random) -> None:
-        self.random = generator
-
-    def _initialize_with_tune_context(self, context: Any) -> None:
-        self.random.seed(context.rand_state)
-
-    def apply(self, trace: Any, _: Any) -> Any:
-        draws = [
-            i for i in trace.insts if i.kind.name == "SampleCategorical" and len(i.attrs[0]) > 1
+    def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
+        """Those with one or two decisions moved a step, valid or not. Some moves pay in pairs."""
+        choices = self.rules[candidate.rule].choices().values()
+        moves = [
+            (place, values[step])
+            for place, (values, now) in enumerate(zip(choices, candidate.values, strict=True))
+            for step in (values.index(now) - 1, values.index(now) + 1)
+            if 0 <= step < len(values)
         ]
-        for draw in self.random.sample(draws, min(len(draws), self.random.choice((1, 2)))):
-            now = int(trace.get_decision(draw))
-            moves = [n for n in (now - 1, now + 1) if 0 <= n < len(draw.attrs[0])]
-            trace = trace.with_decision(draw, self.random.choice(moves), remove_postproc=True)
-        return trace
+        pairs = (pair for pair in combinations(moves, 2) if pair[0][0] != pair[1][0])
+        for changes in map(dict, (*zip(moves), *pairs)):
+            moved = tuple(changes.get(place, now) for place, now in enumerate(candidate.values))
+            yield Candidate(candidate.rule, moved)
 
-    def clone(self) -> Any:
-        return _Step(self.random)
+    def features(self, candidate: Candidate) -> list[float]:
+        """What a cost model sees. First is a guess at the log of the time, over the default's."""
+        rule, decisions = self.read(candidate)
+        features = [self._guess(candidate), list(self.rules).index(rule.name)]
+        features += rule.features(decisions)
+        return (features + [0.0] * FEATURES)[:FEATURES]
+
+    def _guess(self, candidate: Candidate) -> float:
+        rule, decisions = self.read(candidate)
+        default = rule.default()
+        steps = sum(
+            abs(values.index(decisions[name]) - values.index(default[name]))
+            for name, values in rule.choices().items()
+        )
+        if isinstance(rule, CudaRule) and isinstance(self.first, CudaRule):
+            cycles = self.first.planned(self.first.default()).cycles()
+            return log(rule.planned(decisions).cycles() / cycles) + 0.002 * steps
+        return 0.03 * steps
 
 
-@derived_object
-class Features(ms.feature_extractor.PyFeatureExtractor):
-    """A candidate's loops exist only once it is lowered, so its rule describes it to the model."""
-
-    WIDTH = 32
-
-    def __init__(self, spaces: dict[str, Space]) -> None:
-        self.spaces = spaces
-
-    def extract_from(self, context: Any, candidates: Sequence[Any]) -> list[Any]:
-        rows = []
-        for candidate in candidates:
-            rule, decisions = self.spaces[context.task_name].read(candidate.sch)
-            features = rule.features(decisions)
-            rows.append(
-                tvm.runtime.tensor(np.pad([features], ((0, 0), (0, self.WIDTH - len(features)))))
-            )
-        return rows
+def survey(func: Any, target: Any) -> dict[Candidate, list[float]]:
+    """The features of each promising candidate; of a huge rule, of a sample and its default."""
+    space, found = Space(rules_for(func, target)), {}
+    for rule in space.rivals():
+        choices, draw = rule.choices(), random.Random(0).choice
+        drawn = (tuple(map(draw, choices.values())) for _ in range(_MOST_SURVEYED))
+        is_huge = prod(map(len, choices.values())) > _MOST_SURVEYED
+        default = tuple(rule.completed(rule.default()).values())
+        for values in (default, *(drawn if is_huge else product(*choices.values()))):
+            decisions = dict(zip(choices, values, strict=True))
+            if rule.fault(decisions) is None and rule.is_promising(decisions):
+                candidate = Candidate(rule.name, values)
+                found[candidate] = space.features(candidate)
+    return found

@@ -1,7 +1,7 @@
 """Times a compiled function as a model would run it: back to back, on data that is not cached."""
 
 from collections.abc import Callable, Sequence
-from math import ceil
+from math import ceil, prod
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -18,13 +18,29 @@ _SHORTEST_RUN_SECONDS = 1e-3
 
 def argument_sets(arrays: Sequence[np.ndarray], device: Any) -> list[list[Any]]:
     """Enough copies of the arguments on a device that cycling through them defeats its caches."""
-    count = min(_MOST_COPIES, ceil(_COLD_BYTES / max(1, sum(array.nbytes for array in arrays))))
-    return [[tvm.runtime.tensor(array, device) for array in arrays] for _ in range(count)]
+    return cold_copies([tvm.runtime.tensor(array, device) for array in arrays])
+
+
+def cold_copies(arguments: Sequence[Any]) -> list[list[Any]]:
+    """The same for arguments that are on the device already. Scalars are passed on."""
+    sizes = (prod(one.shape) * one.dtype.itemsize for one in _tensors_in(arguments))
+    count = min(_MOST_COPIES, ceil(_COLD_BYTES / max(1, sum(sizes))))
+    return [
+        [
+            one.copyto(one.device) if isinstance(one, tvm.runtime.Tensor) else one
+            for one in arguments
+        ]
+        for _ in range(count)
+    ]
+
+
+def _tensors_in(arguments: Sequence[Any]) -> list[Any]:
+    return [one for one in arguments if isinstance(one, tvm.runtime.Tensor)]
 
 
 def seconds_per_call(function: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> float:
     """The median time of one call. On CUDA, graph replays keep the host's overhead out of it."""
-    device = sets[0][0].device
+    device = _tensors_in(sets[0])[0].device
 
     def call_each() -> None:
         for arguments in sets:

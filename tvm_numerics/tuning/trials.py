@@ -1,0 +1,146 @@
+"""Keeps the builders and the device busy with the candidates of several searches."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from math import inf
+from time import monotonic
+from typing import Any
+
+from tvm.s_tir import meta_schedule as ms
+
+from ..schedules.records import FAILED_SECONDS
+from .measuring import TIMEOUT_SECONDS, Bench
+from .reference import Expected, expected_outputs
+from .samples import samples_for
+from .search import Search
+from .space import Candidate, survey
+
+_BATCH = 8  # trials of one problem in a row: the device must load each problem's arguments
+_SPARE_JOBS = 4  # beyond one for each builder, so that none waits while the device measures
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate that was timed and found right, or else has an `error`."""
+
+    search: Search
+    candidate: Candidate
+    trace: Any
+    seconds: float = FAILED_SECONDS
+    error: str | None = None
+
+    def record(self, workload: Any) -> Any:
+        """As MetaSchedule stores it."""
+        space = self.search.space
+        tensors = [one for one in samples_for(space.first.matmul) if one.kind != "scalar"]
+        infos = [ms.arg_info.TensorInfo(one.dtype, one.shape) for one in tensors]
+        return ms.database.TuningRecord(self.trace, workload, [self.seconds], space.target, infos)
+
+
+def run_trials(
+    searches: Sequence[Search], bench: Bench, deadline: float = inf
+) -> Generator[Trial, None, None]:
+    """Each trial as it ends, until the searches are done or `time.monotonic()` is at `deadline`.
+
+    The problems advance together, so all have had their share when time runs out. Closes the bench.
+    """
+    slots = bench.builders.count + (0 if bench.shares_cores else _SPARE_JOBS)
+    with ThreadPoolExecutor(slots + 3) as threads:
+        try:
+            yield from _Scheduler(searches, bench, threads, slots).run(deadline)
+        finally:
+            bench.close()
+
+
+class _Scheduler:
+    """Each job is a thread that waits for workers. Searches change in the calling thread only."""
+
+    def __init__(
+        self, searches: Sequence[Search], bench: Bench, threads: ThreadPoolExecutor, slots: int
+    ) -> None:
+        self.searches, self.bench, self.threads, self.slots = searches, bench, threads, slots
+        self.samples = {search: samples_for(search.space.first.matmul) for search in searches}
+        self.expected: dict[Search, Future[Expected]] = {}
+        self.surveys: dict[Future[Any], Search] = {}
+        self.running: set[Future[Any]] = set()
+        self.waiting: deque[tuple[Search, Candidate]] = deque()
+
+    def run(self, deadline: float) -> Iterator[Trial]:
+        self.threads.submit(self.bench.warm_up)
+        while monotonic() < deadline:
+            # A CPU is timed while nothing builds, so there the builds go in batches.
+            if not (self.bench.shares_cores and self.running):
+                while (
+                    len(self.running) < self.slots and monotonic() < deadline and self._start_job()
+                ):
+                    pass
+            if not self.running:
+                return
+            timeout = None if deadline == inf else max(0, deadline - monotonic())
+            done, self.running = wait(self.running, timeout, FIRST_COMPLETED)
+            for job in done:
+                if job in self.surveys:
+                    self.surveys.pop(job).add_survey(job.result())
+                elif job.exception() is None and isinstance(trial := job.result(), Trial):
+                    trial.search.report(trial.candidate, trial.seconds, trial.error)
+                    yield trial
+
+    def _start_job(self) -> bool:
+        """False if there is nothing to do until some job ends."""
+        for search in [] if self.waiting else sorted(self.searches, key=_progress):
+            if search not in self.expected:
+                self._open(search)
+                return True
+            if search not in self.surveys.values():
+                self.waiting += [(search, candidate) for candidate in search.propose(_BATCH)]
+                if self.waiting:
+                    break
+        if not self.waiting:
+            return False
+        search, candidate = self.waiting.popleft()
+        sch = search.space.schedule(candidate)
+        self._submit(self._trial, search, candidate, sch.mod, sch.trace)
+        return True
+
+    def _open(self, search: Search) -> None:
+        space = search.space
+        self.waiting += [(search, candidate) for candidate in search.seeds()]
+        self.expected[search] = self._submit(
+            self._expect, search, space.schedule(search.untuned).mod
+        )
+        if search.started < search.max_trials:
+            job = self._submit(
+                self.bench.builders.call, TIMEOUT_SECONDS, survey, space.func, space.target
+            )
+            self.surveys[job] = search
+
+    def _submit(self, *job: Any) -> Future[Any]:
+        self.running.add(future := self.threads.submit(*job))
+        return future
+
+    def _expect(self, search: Search, untuned: Any) -> Expected:
+        try:
+            return self.bench.builders.call(TIMEOUT_SECONDS, expected_outputs, search.space.func)
+        except Exception:  # such as for an epilogue that calls CUDA's own functions
+            with self.bench.build(untuned) as folder:
+                return Expected.near(self.bench.measure(folder, self.samples[search], None, inf)[1])
+
+    def _trial(self, search: Search, candidate: Candidate, mod: Any, trace: Any) -> Trial:
+        try:
+            with self.bench.build(mod) as folder:
+                expected = self.expected[search].result()
+                seconds, values = self.bench.measure(
+                    folder, self.samples[search], expected, search.best_seconds
+                )
+            error = expected.fault(values)
+        except Exception as failure:  # whatever a candidate does, the search goes on
+            error = f"{type(failure).__name__}: {failure}"
+        return Trial(search, candidate, trace, FAILED_SECONDS if error else seconds, error)
+
+
+def _progress(search: Search) -> tuple[float, int]:
+    return search.started / search.max_trials, len(search.times) + search.started
