@@ -1,5 +1,6 @@
 """A correct schedule for a function that no rule of ours takes."""
 
+from math import prod
 from typing import Any
 
 import tvm
@@ -9,7 +10,7 @@ from tvm.s_tir import dlight
 
 from ..expressions.mx_conversion import Conversion
 from ..expressions.script import nodes_in, with_distinct_lets
-from ..passes.accesses import widen_indices
+from ..passes.accesses import changed_block, widen_indices
 from ..passes.narrow_floats import exact_narrow_floats
 from ..targets import cuda_chip
 from .cpu.conversion import schedule_dequantize
@@ -28,7 +29,7 @@ def general_schedule(func: Any, target: Any) -> Any:
     if conversion and cuda_chip(target):
         return conversion_kernel(func, conversion)
     if "gpu" in target.keys:
-        func = _schedule_gpu(func, target)
+        func = _unless_empty(_schedule_gpu(func, target))
     elif target.kind.name == "llvm" and conversion and not conversion.scale_rule:
         func = schedule_dequantize(func, conversion.fmt, target)
     elif target.kind.name == "llvm":
@@ -38,6 +39,17 @@ def general_schedule(func: Any, target: Any) -> Any:
 
 def _is_empty(buffer: Any) -> bool:
     return any(isinstance(extent, tirx.IntImm) and int(extent) == 0 for extent in buffer.shape)
+
+
+def _unless_empty(func: Any) -> Any:
+    """TVM launches one block for a grid of none, and that block would reach out of bounds."""
+    written = {store.buffer for store in nodes_in(func.body, tirx.BufferStore)}
+    sizes = [prod(buffer.shape) for buffer in func.params if buffer in written]
+    if not sizes or any(isinstance(size, int | tirx.IntImm) for size in sizes):
+        return func
+    root, has_results = func.body.block, tirx.any(*(size > 0 for size in sizes))
+    root = changed_block(root, body=tirx.IfThenElse(has_results, root.body, None))
+    return func.with_body(s_tir.SBlockRealize([], True, root))
 
 
 def _schedule_gpu(func: Any, target: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import s_tir, tirx
@@ -11,8 +12,10 @@ from ..expressions.script import nodes_in
 from ..targets import as_target
 from .analysis import analyze
 from .catalog import RULES
+from .cuda.rules import FewRows
+from .dispatch import DynamicRows
 from .general import general_schedule
-from .problem import Declined
+from .problem import Declined, Matmul
 from .records import fastest_first, shipped_records, users_records
 from .rule import Decisions, Rule, noted_decisions
 
@@ -23,12 +26,15 @@ class Choice:
 
     `source` is "your records", "shipped records" or "default" for a tensorized function, and
     "general schedule" or "already scheduled" for any other. `reason` says why no rule took it.
+    With a dynamic number of rows, `bounded` holds the choices for up to so many rows, and this one
+    is for all above those.
     """
 
     source: str
     rule: Rule | None = None
     decisions: Decisions | None = None
     reason: str | None = None
+    bounded: tuple[tuple[int, Choice], ...] = ()
 
     @property
     def tensorized(self) -> bool:
@@ -38,23 +44,23 @@ class Choice:
     def __str__(self) -> str:
         if self.rule is None or self.decisions is None:
             return self.source + (f", because {self.reason}" if self.reason else "")
+        lines = [f"rule {self.rule.name} for {self.rule.problem}, {self._origin}"]
+        for bound, one in self.bounded:
+            lines.append(f"  rows <= {bound}: rule {one.rule and one.rule.name}, {one._origin}")
+        return "\n".join(lines)
+
+    @property
+    def _origin(self) -> str:
+        assert self.rule is not None and self.decisions is not None
         listed = ", ".join(f"{name}={self.decisions[name]}" for name in self.rule.choices())
-        return f"rule {self.rule.name} for {self.rule.problem}, from {self.source}: {listed}"
+        return f"from {self.source}: {listed}"
 
 
 def rules_for(func: Any, target: Any) -> list[Rule]:
     """The rules that take a function, the preferred one first. Raises Declined if none does."""
     if not RULES.get(target.kind.name):
         raise Declined(f"there are rules for {', '.join(RULES)}, not for {target.kind.name}")
-    matmul, rules = analyze(func), []
-    for kind in RULES[target.kind.name]:
-        try:
-            rules.append(kind(matmul, target))
-        except Declined as declined:
-            last_refusal = declined
-    if not rules:
-        raise last_refusal
-    return rules
+    return _rules_taking(analyze(func), target)
 
 
 def explain(func: Any, target: Any) -> Choice:
@@ -68,25 +74,83 @@ def explain(func: Any, target: Any) -> Choice:
         rules = rules_for(func, target)
     except Declined as declined:
         return Choice("general schedule", reason=str(declined))
-    first, by_name = rules[0], {rule.name: rule for rule in rules}
     noted = noted_decisions(func)
+    choice, rows = _choose(rules, noted), DynamicRows.of(rules[0].matmul)
+    if noted or rows is None:  # noted decisions ask for exactly one kernel
+        return choice
+    return replace(choice, bounded=_bounded_choices(rows, target, choice))
+
+
+def schedule(func: Any, target: Any) -> Any:
+    """The scheduled PrimFunc, as `tir_pipeline="numerics"` goes on to lower it."""
+    choice = explain(func, target)
+    if choice.rule is None:
+        return general_schedule(func, as_target(target)) if choice.reason else func
+    kernel = _kernel(choice)
+    if choice.bounded and (rows := DynamicRows.of(choice.rule.matmul)):
+        kernel = rows.branch([(bound, _kernel(one)) for bound, one in choice.bounded], kernel)
+    return kernel.with_attr("tirx.is_scheduled", True)
+
+
+def _kernel(choice: Choice) -> Any:
+    assert choice.rule is not None and choice.decisions is not None
+    return choice.rule.kernel(choice.decisions)
+
+
+def _rules_taking(matmul: Matmul, target: Any) -> list[Rule]:
+    rules = []
+    for kind in RULES[target.kind.name]:
+        try:
+            rules.append(kind(matmul, target))
+        except Declined as declined:
+            last_refusal = declined
+    if not rules:
+        raise last_refusal
+    return rules
+
+
+def _choose(rules: list[Rule], noted: tuple[str, Decisions] | None = None) -> Choice:
+    first = rules[0]
     for source, recorded in (
         ("your records", [noted] if noted else fastest_first(users_records(first.problem))),
         ("shipped records", fastest_first(shipped_records(first.problem))),
     ):
         # Functions that share a record can differ in their epilogue, and so in what fits them.
         for name, decisions in recorded:
-            if (rule := by_name.get(name)) and not rule.fault(rule.completed(decisions)):
-                return Choice(source, rule, rule.completed(decisions))
+            if choice := _fitting(rules, source, name, decisions):
+                return choice
     return Choice("default", first, first.default())
 
 
-def schedule(func: Any, target: Any) -> Any:
-    """The scheduled PrimFunc, as `tir_pipeline="numerics"` goes on to lower it."""
-    choice = explain(func, target)
-    if choice.rule is not None and choice.decisions is not None:
-        return choice.rule.kernel(choice.decisions).with_attr("tirx.is_scheduled", True)
-    return general_schedule(func, as_target(target)) if choice.reason else func
+def _fitting(rules: list[Rule], source: str, name: str, decisions: Decisions) -> Choice | None:
+    """The named rule with these decisions, if it is among `rules` and they are valid for it."""
+    for rule in rules:
+        if rule.name == name and not rule.fault(rule.completed(decisions)):
+            return Choice(source, rule, rule.completed(decisions))
+    return None
+
+
+def _bounded_choices(
+    rows: DynamicRows, target: Any, above: Choice
+) -> tuple[tuple[int, Choice], ...]:
+    """For each bound, what the static problem of that size gets, unless the next range has it."""
+    found: list[tuple[int, Choice]] = []
+    for bound in reversed(rows.bounds(target)):
+        with suppress(Declined):
+            rules = _rules_taking(rows.up_to(bound), target)
+            static = _choose(_rules_taking(rows.fixed_at(bound), target))
+            assert static.rule is not None and static.decisions is not None
+            choice = _fitting(rules, static.source, static.rule.name, static.decisions)
+            choice = choice or _choose(rules)
+            if not _serves_too(above, choice):
+                found.append((bound, above := choice))
+    return tuple(reversed(found))
+
+
+def _serves_too(wider: Choice, narrower: Choice) -> bool:
+    """Whether a second kernel would gain nothing. FewRows also fits its tiles to the bound."""
+    is_alike = type(wider.rule) is type(narrower.rule) and wider.decisions == narrower.decisions
+    return is_alike and not isinstance(narrower.rule, FewRows)
 
 
 def _is_scheduled(func: Any) -> bool:

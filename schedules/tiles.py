@@ -13,6 +13,8 @@ def ceil_div(amount: Expr, unit: int) -> Expr:
 
 def count_tiles(axis: Axis, tile: int) -> Expr:
     """How many tiles cover an axis, as an int or an int32 expression."""
+    if axis.limit and axis.limit <= tile:
+        return 1
     count = ceil_div(axis.extent, tile)
     return count if isinstance(count, int) else count.astype("int32")
 
@@ -26,4 +28,4 @@ def is_inside(index: Expr, axis: Axis, tile: int) -> Expr:
 
 def rows_in_use(axis: Axis, tile: int) -> int:
     """The rows of a tile that can lie inside the axis."""
-    return min(tile, axis.size or tile)
+    return min(tile, axis.bound or tile)

@@ -92,7 +92,7 @@ class Blocks(ABC):
     @cached_property
     def block_sizes(self) -> tuple[int, int]:
         """Rows of each operand in a block. The longer one is cut so that no thread waits."""
-        a, b = self.matmul.a.rows.size, self.matmul.b.rows.size
+        a, b = self.matmul.a.rows.bound, self.matmul.b.rows.bound
         sides = [(a, self.bounds.block_a, self.tile_a), (b, self.bounds.block_b, self.tile_b)]
         sizes, longer = [_even_share(*side) for side in sides], int((a or 0) <= (b or 0))
         others = (self.matmul.batch.size or 1) * ceil_div(
@@ -127,7 +127,7 @@ class Blocks(ABC):
     def _is_threaded(self) -> bool:
         work = 1
         for axis in (self.matmul.batch, self.matmul.a.rows, self.matmul.b.rows, self.matmul.k):
-            work *= axis.size or _WORK_FOR_THREADS
+            work *= axis.bound or _WORK_FOR_THREADS
         return work >= _WORK_FOR_THREADS
 
     def _write(self, sums: Buffer, a: Rows, b: Rows, batch: Mapping[Any, Expr]) -> None:

@@ -17,7 +17,7 @@ from ...passes.narrow_floats import exact_narrow_floats
 from ...targets import native_target
 from ..problem import Declined, Matmul, Operand
 from ..rule import Decisions, Rule
-from .blocks import Blocking, Blocks, ceil_div, cores_of
+from .blocks import Blocking, ceil_div, cores_of
 from .products import DotBlocks, OuterBlocks, lanes_for
 
 _SUM_DTYPES = {
@@ -72,40 +72,6 @@ class CpuRule(Rule):
                 stacklevel=1,
             )
 
-    def _streamed(self) -> Matmul | None:
-        """The matmul with b the operand to stream along K past a's few rows, if there is one."""
-        matmul = self.matmul
-        if matmul.b.quantized:
-            return matmul
-        matmul = matmul.swapped() if _length(matmul.b) < _length(matmul.a) else matmul
-        if matmul.a.rows.size is not None and matmul.b.rows.size is None:
-            matmul = matmul if matmul.a.rows.size <= self.few_rows else matmul.swapped()
-        return None if matmul.is_contiguous(matmul.b.value, matmul.b.rows) else matmul
-
-    def _dot_defaults(self, rows: int) -> Decisions:
-        tile_a = ceil_div(rows, ceil_div(rows, _DOT_TILE_A))
-        tile_b = 3 if tile_a == 1 else 2 * self.unit.registers // 16
-        block_k = 8192 if rows == 1 else 1024
-        return {
-            "tile_a": tile_a,
-            "tile_b": tile_b,
-            "block_b": 512,
-            "block_k": block_k,
-            "prefetch": 1,
-        }
-
-    def _dots(self, matmul: Matmul, rows: int, decisions: Decisions) -> Blocks:
-        return DotBlocks(
-            matmul,
-            self.dtype,
-            cores_of(self.target),
-            Blocking(rows, decisions["block_b"], decisions["block_k"]),
-            decisions["tile_a"],
-            decisions["tile_b"],
-            self.unit,
-            bool(decisions["prefetch"]),
-        )
-
     def _register_fault(self, sums: int) -> str | None:
         if sums > self.unit.registers - 2:
             return f"{sums} accumulators leave none of {self.unit.registers} registers to load into"
@@ -122,7 +88,15 @@ class FewRows(CpuRule):
         oriented = self._streamed()
         if oriented is None or _length(oriented.a) > self.few_rows:
             raise Declined(f"no operand of up to {self.few_rows} rows meets one that runs along K")
-        self.oriented, self.rows = oriented, oriented.a.rows.extent
+        self.oriented, self.rows = oriented, int(_length(oriented.a))
+
+    def _streamed(self) -> Matmul | None:
+        """The matmul with b the operand to stream along K past a's few rows, if there is one."""
+        matmul = self.matmul
+        if matmul.b.quantized:
+            return matmul
+        matmul = matmul.swapped() if _length(matmul.b) < _length(matmul.a) else matmul
+        return None if matmul.is_contiguous(matmul.b.value, matmul.b.rows) else matmul
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
@@ -134,20 +108,33 @@ class FewRows(CpuRule):
         }
 
     def default(self) -> Decisions:
-        return self._dot_defaults(self.rows)
+        tile_a = ceil_div(self.rows, ceil_div(self.rows, _DOT_TILE_A))
+        return {
+            "tile_a": tile_a,
+            "tile_b": 3 if tile_a == 1 else 2 * self.unit.registers // 16,
+            "block_b": 512,
+            "block_k": 8192 if self.rows == 1 else 1024,
+            "prefetch": 1,
+        }
 
     def fault(self, decisions: Decisions) -> str | None:
         return self._register_fault(decisions["tile_a"] * decisions["tile_b"])
 
     def _emit(self, decisions: Decisions) -> None:
-        self._dots(self.oriented, self.rows, decisions).emit()
+        DotBlocks(
+            self.oriented,
+            self.dtype,
+            cores_of(self.target),
+            Blocking(self.rows, decisions["block_b"], decisions["block_k"]),
+            decisions["tile_a"],
+            decisions["tile_b"],
+            self.unit,
+            bool(decisions["prefetch"]),
+        ).emit()
 
 
 class ManyRows(CpuRule):
-    """Cache-sized blocks, so that each weight that is decoded feeds many products.
-
-    If the number of rows is dynamic, the kernel turns to dot products when there are few.
-    """
+    """Cache-sized blocks, so that each weight that is decoded feeds many products."""
 
     name = "cpu_many_rows"
 
@@ -157,7 +144,7 @@ class ManyRows(CpuRule):
         def suits_vectors(operand: Operand) -> tuple[bool, bool, float]:
             runs_along_rows = matmul.is_contiguous(operand.value, operand.rows)
             fills_tile = _length(operand) >= 2 * self.lanes
-            return fills_tile, runs_along_rows, -(operand.rows.size or 0)
+            return fills_tile, runs_along_rows, -(operand.rows.bound or 0)
 
         swap = not matmul.b.quantized and suits_vectors(matmul.b) > suits_vectors(matmul.a)
         self.oriented = matmul.swapped() if swap else matmul
@@ -189,7 +176,7 @@ class ManyRows(CpuRule):
         return self._register_fault(decisions["vectors"] * decisions["tile_b"])
 
     def _emit(self, decisions: Decisions) -> None:
-        many = OuterBlocks(
+        OuterBlocks(
             self.oriented,
             self.dtype,
             cores_of(self.target),
@@ -197,22 +184,9 @@ class ManyRows(CpuRule):
             decisions["vectors"] * self.lanes,
             decisions["tile_b"],
             self.unit,
-        )
-        streamed = self._streamed()
-        if streamed is None or streamed.a.rows.size is not None:
-            return many.emit()
-        self._emit_by_rows(streamed, [1, self.few_rows], many)
-
-    def _emit_by_rows(self, streamed: Matmul, limits: list[int], many: Blocks) -> None:
-        if not limits:
-            return many.emit()
-        with T.If(streamed.a.rows.extent <= limits[0]):
-            with T.Then():
-                self._dots(streamed, limits[0], self._dot_defaults(limits[0])).emit()
-            with T.Else():
-                self._emit_by_rows(streamed, limits[1:], many)
+        ).emit()
 
 
 def _length(operand: Operand) -> float:
-    """An operand's rows; a dynamic number counts as many."""
-    return float("inf") if operand.rows.size is None else operand.rows.size
+    """The most rows that an operand can have."""
+    return float("inf") if operand.rows.bound is None else operand.rows.bound

@@ -27,7 +27,7 @@ class MmaRule(CudaRule):
     @cached_property
     def tile(self) -> MmaTile:
         """One instruction wide if that covers every row, and two long for MX weights."""
-        one, rows = self.instruction, self.oriented.b.rows.size
+        one, rows = self.instruction, self.oriented.b.rows.bound
         return MmaTile(
             one, 1 if rows and rows <= one.n else 2, 2 if self.oriented.a.quantized else 1
         )
@@ -56,7 +56,7 @@ class FewRows(MmaRule):
 
     def __init__(self, matmul: Matmul, target: Any) -> None:
         super().__init__(matmul, target)
-        rows = self.oriented.b.rows.size
+        rows = self.oriented.b.rows.bound
         if rows is None or rows > FEW_ROWS:
             raise Declined(f"both operands may have more than {FEW_ROWS} rows")
         self._tiles_b = ceil_div(rows, self.tile.shape[1])

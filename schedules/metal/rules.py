@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
+from math import inf
 from typing import Any
 
 from tvm import tirx
@@ -30,7 +30,7 @@ from ..problem import Axis, Declined, Matmul
 from ..rule import Decisions, Rule
 from .dot_products import DotProductKernel, Sharing
 from .inputs import Input
-from .kernel import Kernel, otherwise
+from .kernel import Kernel
 from .tiled import TiledKernel, Tiling
 
 FEW_ROWS = 8  # MLX leaves its matrix-vector kernels at 6 to 33 rows, by chip and shape
@@ -95,14 +95,11 @@ class MetalRule(Rule):
         with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
             T.reads()
             T.writes()
-            self._emit(decisions)
+            self.build(decisions).emit()
         func = self.matmul.func.with_body(builder.get().body)
         return exact_narrow_floats(
             tensorize_placed(func.with_attr(SELF_CONTAINED, True)), self.target
         )
-
-    def _emit(self, decisions: Decisions) -> None:
-        self.build(decisions).emit()
 
     def _fitted(self, decisions: dict[str, int], halved: Sequence[str]) -> Decisions:
         """`decisions`, with those in `halved` made smaller in turn until the target takes them."""
@@ -120,9 +117,9 @@ class FewRows(MetalRule):
 
     name = "few_rows"
 
-    def __init__(self, matmul: Matmul, target: Any, *, any_rows: bool = False) -> None:
+    def __init__(self, matmul: Matmul, target: Any) -> None:
         super().__init__(matmul, target)
-        if not any_rows and (self.oriented.a.rows.size or FEW_ROWS + 1) > FEW_ROWS:
+        if (self.oriented.a.rows.bound or FEW_ROWS + 1) > FEW_ROWS:
             raise Declined(f"both operands may have more than {FEW_ROWS} rows")
         if self.b.values.transposed:
             raise Declined("neighbouring lanes would read the larger operand a row apart")
@@ -138,7 +135,7 @@ class FewRows(MetalRule):
 
     def default(self) -> Decisions:
         """MLX's matrix-vector kernel for MX weights: two SIMD-groups of four rows."""
-        rows_a = min(self.oriented.a.rows.size or 2, 4)
+        rows_a = min(self.oriented.a.rows.bound or FEW_ROWS, 4)
         decisions = {"groups": 2, "rows_a": rows_a, "rows_b": 4, "run": 16 if self.b.codes else 8}
         return self._fitted(decisions, ["groups"])
 
@@ -151,9 +148,7 @@ class FewRows(MetalRule):
         return DotProductKernel(self.oriented, self.a, self.b, Sharing(**decisions))
 
     def _swaps(self) -> bool:
-        a, b = self.matmul.a.rows.size, self.matmul.b.rows.size
-        if a is None or b is None:  # a dynamic extent counts rows of activations, so may be small
-            return (b is None or b <= FEW_ROWS) and (a or FEW_ROWS + 1) > FEW_ROWS
+        a, b = (x.rows.bound or inf for x in (self.matmul.a, self.matmul.b))
         return b < a and not (self.matmul.b.quantized and a <= FEW_ROWS)
 
 
@@ -215,17 +210,7 @@ class ManyRows(MetalRule):
         target = tirx.BufferLoad(output.buffer, output.indices)
         return self.matmul.is_contiguous(target, self.matmul.a.rows)
 
-    def _emit(self, decisions: Decisions) -> None:
-        """Where the number of rows is dynamic, the host picks the kernel at each call."""
-        few = None
-        with suppress(Declined):
-            few = FewRows(self.matmul, self.target, any_rows=True)
-        if few is None or few.oriented.a.rows.size is not None:
-            return super()._emit(decisions)
-        with otherwise(few.build(few.default()).emit, few.oriented.a.rows.extent > FEW_ROWS):
-            super()._emit(decisions)
-
 
 def _is_needed(block: int, granted: int, rows: Axis) -> bool:
     """Whether a block is within what is granted anyway, or the rows fill over half of it."""
-    return block <= granted or rows.size is None or block < 2 * rows.size
+    return block <= granted or rows.bound is None or block < 2 * rows.bound
