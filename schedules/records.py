@@ -23,6 +23,7 @@ from .rule import PROBLEM_KEY, Decisions, Rule, decisions_in
 TUNE_LOGS = Path(__file__).parent.parent / "tune_logs"
 RECORDS_FILE, WORKLOADS_FILE = "database_tuning_record.json", "database_workload.json"
 FAILED_SECONDS = 1e10  # MetaSchedule's time for a failed trial
+_REMEMBERED = 2**15  # records: compiling a model goes through all of them for each kernel
 _PROBLEM_IN_LINE = re.compile(rf'"\\"([^"]*)\\""\],\["{re.escape(PROBLEM_KEY)}"')
 
 
@@ -30,11 +31,13 @@ class SkippedRecordWarning(UserWarning):
     """A tuning record cannot be read or replayed, and is left where it is."""
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def recorded_problem(record: Any) -> str | None:
     """The problem that one of our records was measured on; None for anybody else's record."""
     return next((str(note) for key, note in _notes(record.trace) if key == PROBLEM_KEY), None)
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def recorded_decisions(record: Any) -> tuple[str, Decisions] | None:
     """The rule's name and the decisions of one of our records."""
     return decisions_in(dict(_notes(record.trace)))

@@ -48,7 +48,9 @@ def test_show_draws_the_fragments(output_of):
 
 def test_tune_then_bench(output_of, tmp_path):
     problem = "2 32 64 --weight mxfp4 --target llvm"
-    assert "from your records" in output_of(f"tune {problem} --trials 1 --work-dir {tmp_path}")
+    assert "from your records" in output_of(
+        f"tune {problem} --trials 1 --workers 1 --work-dir {tmp_path}"
+    )
     assert "from your records" in output_of(f"bench {problem} --work-dir {tmp_path}")
     assert re.search(r"from default.*\n[\d.]+ us, [\d.]+ GFLOP/s", output_of(f"bench {problem}"))
 
@@ -66,6 +68,12 @@ def test_bench_defaults_to_the_gpu(output_of):
         ("show tn_mma_fill_m16n8_float --target sm_80", "nearest names: tn_mma_fill_m16n8_float"),
         ("bench 1 8 48 --weight mxfp4", "k=48 must be a multiple of 32"),
         ("bench 1 8 64 --work-dir nowhere", "nowhere holds no records"),
+        ("tune 1 8 --work-dir nowhere", "expected M N K or one model file"),
+        ("tune 1 n 64 --work-dir nowhere", "n='n' must be an integer"),
+        ("tune model.onnx --work-dir nowhere", "ends in .json or .py"),
+        ("tune absent.json --work-dir nowhere", "No such file or directory: 'absent.json'"),
+        ("tune 1 8 64 --work-dir nowhere --target llvm --rpc mac", "not HOST:PORT/KEY"),
+        ("tune 1 8 64 --work-dir nowhere --seconds 0", "seconds=0.0 must be"),
         ("bench 1 8 64 --target vulkan", "no such device"),
         ("tune 1 8 64", "required: --work-dir"),
     ],

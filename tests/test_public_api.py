@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tvm
 from support import SM80, cuda_source, poisoned, small_integers
-from tvm import te
+from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_numerics as tn
@@ -55,8 +55,9 @@ def test_what_cannot_be_tuned():
     x = te.placeholder((8,))
     with pytest.raises(ValueError, match=r"no matmul to tune.*0 reduction blocks"):
         tn.tune(te.create_prim_func([x, te.compute((8,), lambda i: x[i] + 1)]), "llvm")
-    with pytest.raises(ValueError, match="parameter A is not a buffer of fixed shape"):
-        tn.tune(tn.matmul("m", 8, 64), "llvm")
+    with pytest.raises(ValueError, match="extent k is dynamic"):
+        a = te.placeholder((8, tvm.tirx.Var("k", "int64")))
+        tn.tune(te.create_prim_func([a, topi.nn.dense(a, a)]), "llvm")
     with pytest.raises(ValueError, match="max_trials=0"):
         tn.tune(tn.matmul(8, 8, 64), "llvm", max_trials=0)
 
@@ -109,7 +110,7 @@ print(tvm.compile(func, {SM80}, tir_pipeline="numerics").mod.imports[0].inspect_
 
 def test_tuned_records_are_used(tmp_path):
     func, target = tn.matmul(8, 64, 128, "float32"), tvm.target.Target.from_device("cpu")
-    database = tn.tune(func, target, max_trials=4, work_dir=tmp_path)
+    database = tn.tune(func, target, max_trials=4, work_dir=tmp_path, workers=1)
     records = list(database.get_all_tuning_records())
     assert 1 < len(records) <= 4
     assert all(seconds_of(record) < 1 for record in records)  # a failed trial counts as years

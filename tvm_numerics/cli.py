@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -11,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import s_tir
-from tvm.s_tir import meta_schedule as ms
+from tvm import s_tir, tirx
+from tvm.s_tir.meta_schedule.runner import RPCConfig
 
 from .descriptions.layouts import Layout
 from .intrinsics.group import IntrinGroup
@@ -21,11 +22,12 @@ from .pip_toolkit import toolkit_environment
 from .schedules.analysis import analyze
 from .schedules.selection import explain
 from .targets import as_target
-from .tuning import tune
+from .tuning import open_records, tune
 from .tuning.samples import samples_for
 from .tuning.timing import argument_sets, seconds_per_call
 from .workloads import matmul
 
+_SESSION_SECONDS = 60  # of one remote trial, which uploads the weights
 _OPERANDS_OF_ROLE = {
     "init": "C",
     "load_a": "A",
@@ -44,8 +46,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         for line in arguments.command(arguments, _target(arguments.target)):
             print(line)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, f"{parser.prog}: interrupted; finished trials are in --work-dir\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -65,14 +69,24 @@ def _parser() -> argparse.ArgumentParser:
     add("list", _list).add_argument("--names", action="store_true", help="list every intrinsic")
     add("show", _show).add_argument("name", help="a name from `list --names`")
     tuning, timing = add("tune", _tune), add("bench", _bench)
+    for extent in "mnk":
+        timing.add_argument(extent, type=int)
+    tuning.add_argument(
+        "what",
+        nargs="+",
+        metavar="M N K | MODEL",
+        help="three extents, of which M may be a name, for a dynamic one; or a file that holds "
+        "an IRModule, from tvm.ir.save_json (.json) or as TVMScript (.py)",
+    )
     for one in (tuning, timing):
-        for extent in "mnk":
-            one.add_argument(extent, type=int)
         one.add_argument("--dtype", default="bfloat16", help="of the inputs (default: %(default)s)")
         one.add_argument("--weight", help="an MX format, such as mxfp4")
         one.add_argument("--out-dtype", help="by default that of the inputs")
         one.add_argument("--work-dir", required=one is tuning, help="the folder of tuning records")
-    tuning.add_argument("--trials", type=int, default=64, help="(default: %(default)s)")
+    tuning.add_argument("--trials", type=int, help="for each problem; 64 without --seconds")
+    tuning.add_argument("--seconds", type=float, help="a time limit for the whole run")
+    tuning.add_argument("--workers", type=int, help="processes that build (default: one a core)")
+    tuning.add_argument("--rpc", metavar="HOST:PORT/KEY", help="measure on a tracker's devices")
     commands.add_parser("env", help=_env.__doc__).set_defaults(command=_env, target="llvm")
     return parser
 
@@ -129,17 +143,49 @@ def _picture(layout: Layout) -> Iterator[str]:
 
 
 def _tune(arguments: argparse.Namespace, target: Any) -> Iterator[str]:
-    """Tune C[m, n] = A[m, k] @ W[n, k].T, add the records to --work-dir, and time the best."""
-    tune(_matmul(arguments), target, arguments.trials, arguments.work_dir)
-    return _bench(arguments, target)
+    """Tune C[m, n] = A[m, k] @ W[n, k].T or a model, and add the records to --work-dir."""
+    if arguments.rpc and not arguments.target:
+        raise ValueError("--rpc needs --target, since the devices are not this machine's")
+    func = _model(Path(arguments.what[0])) if len(arguments.what) == 1 else _named_matmul(arguments)
+    options = {"seconds": arguments.seconds, "workers": arguments.workers}
+    rpc = _tracker(arguments.rpc) if arguments.rpc else None
+    with tune(func, target, arguments.trials, arguments.work_dir, rpc=rpc, **options):
+        lines = [str(explain(func, target))] if isinstance(func, tirx.PrimFunc) else []
+    return iter(lines)
+
+
+def _named_matmul(arguments: argparse.Namespace) -> Any:
+    if len(arguments.what) != 3:
+        raise ValueError(f"expected M N K or one model file, not {' '.join(arguments.what)}")
+    return _matmul(arguments, *(int(x) if x.isdecimal() else x for x in arguments.what))
+
+
+def _model(path: Path) -> Any:
+    if path.suffix not in (".json", ".py"):
+        raise ValueError(f"expected M N K or a model file that ends in .json or .py, not {path}")
+    text = path.read_text("utf-8-sig")
+    try:
+        model = tvm.ir.load_json(text) if path.suffix == ".json" else tvm.script.from_source(text)
+    except Exception as error:  # TVM's readers raise many types
+        raise ValueError(f"TVM cannot read {path}: {error}") from None
+    if not isinstance(model, tvm.IRModule | tirx.PrimFunc):
+        raise ValueError(f"{path} holds a {type(model).__name__}, not an IRModule or a PrimFunc")
+    return model
+
+
+def _tracker(text: str) -> Any:
+    if not (parts := re.fullmatch(r"(.+):(\d+)/(.+)", text)):
+        raise ValueError(f"--rpc {text} is not HOST:PORT/KEY")
+    return RPCConfig(parts[1], int(parts[2]), parts[3], session_timeout_sec=_SESSION_SECONDS)
 
 
 def _bench(arguments: argparse.Namespace, target: Any) -> Iterator[str]:
     """Time C[m, n] = A[m, k] @ W[n, k].T on data that is not cached."""
-    func, device = _matmul(arguments), tvm.device_from_target(target)
+    func = _matmul(arguments, arguments.m, arguments.n, arguments.k)
+    device = tvm.device_from_target(target)
     if not device.exist:
         raise ValueError(f"--target is {target.kind.name}, and this machine has no such device")
-    with _records(arguments.work_dir):
+    with nullcontext() if arguments.work_dir is None else open_records(arguments.work_dir):
         yield str(explain(func, target))
         compiled = tvm.compile(func, target, tir_pipeline="numerics")
     arrays = [sample.array(seed) for seed, sample in enumerate(samples_for(analyze(func)))]
@@ -155,14 +201,6 @@ def _env(_arguments: argparse.Namespace, _target: Any) -> Iterator[str]:
         yield f"export {name}={shlex.quote(value)}"
 
 
-def _matmul(arguments: argparse.Namespace) -> Any:
-    shape = arguments.m, arguments.n, arguments.k
-    return matmul(*shape, arguments.dtype, arguments.weight, arguments.out_dtype)
-
-
-def _records(work_dir: str | None) -> Any:
-    if work_dir is None:
-        return nullcontext()
-    if not Path(work_dir, "database_workload.json").is_file():
-        raise ValueError(f"--work-dir {work_dir} holds no records; `tvm-numerics tune` makes them")
-    return ms.database.JSONDatabase(work_dir=work_dir, allow_missing=False)
+def _matmul(arguments: argparse.Namespace, *extents: Any) -> Any:
+    m, n, k = extents
+    return matmul(m, n, k, arguments.dtype, arguments.weight, arguments.out_dtype)

@@ -6,6 +6,7 @@ import fcntl
 import json
 import os
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -88,8 +89,8 @@ def _read(path: Path, parse: Callable[[Any], Any]) -> list[Any]:
     return parsed
 
 
-def _lines(content: bytes) -> list[str]:
-    return content.decode("utf-8-sig", "replace").split("\n")
+def _lines(content: bytes) -> list[bytes]:
+    return content.removeprefix(BOM_UTF8).splitlines(keepends=True)
 
 
 def _append(path: Path, entry: Any) -> int:
@@ -98,19 +99,19 @@ def _append(path: Path, entry: Any) -> int:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
         content = file.read()
-        *lines, unfinished = _lines(content)
-        if _is_half_written(unfinished):  # it holds nothing, and TVM's own reader would stop at it
-            file.truncate(content.rfind(b"\n") + 1)
-        elif unfinished:
-            file.write(b"\n")
-            lines.append(unfinished)
+        lines = _lines(content)
+        if lines and not content.endswith((b"\n", b"\r")):
+            if _is_half_written(lines[-1]):  # it holds nothing, and would stop TVM's own reader
+                file.truncate(len(content) - len(lines.pop()))
+            else:
+                file.write(b"\n")
         file.write(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
     return sum(1 for line in lines if line.strip())
 
 
-def _is_half_written(line: str) -> bool:
+def _is_half_written(line: bytes) -> bool:
     try:
         json.loads(line)
     except ValueError:
-        return line.startswith("[")
+        return line.startswith(b"[")
     return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from contextlib import nullcontext
 from functools import lru_cache
 from math import inf
@@ -16,14 +17,16 @@ from typing import Any
 import numpy as np
 import tvm
 
-from .reference import Expected, checked_values
+from .reference import Expected, checked_values, expected_outputs
 from .samples import Sample, arguments_on
+from .space import Space
 from .timing import cold_copies, seconds_per_call
 from .workers import Workers
 
 TIMEOUT_SECONDS = 120
 _MOST_WORKERS = 16
-_REMOTE_REPEATS = 9
+_REMOTE_REPEATS = 15
+_FLUSHED_BYTES = 64 << 20  # copied on a remote device before each timed call, to empty its caches
 Offsets = Sequence[np.ndarray] | None
 
 
@@ -43,39 +46,49 @@ class Bench:
         self.runners = Workers(servers, fragile=rpc is None)
         self.shares_cores = rpc is None and self._device_type == "cpu"
 
-    def warm_up(self) -> None:
-        """Start the device's worker while the first candidates build."""
-        self.runners.call(TIMEOUT_SECONDS, int)
+    def warm_up(self, threads: Executor, builders: int) -> None:
+        """Start the device's worker and so many more builders, before there is work for them."""
+        for workers in (self.runners, *[self.builders] * builders):
+            threads.submit(workers.call, TIMEOUT_SECONDS, int)
 
     def close(self) -> None:
         """End the workers."""
         self.runners.close()
         self.builders.close()
 
-    def build(self, mod: Any) -> TemporaryDirectory[str]:
-        """A folder that holds the compiled module."""
-        folder = TemporaryDirectory(prefix="tvm-numerics-")
+    def build(self, mod: Any, folder: str) -> str:
+        """Compile a module into a folder, and return the file's path."""
+        # A remote machine links the archive itself.
+        path = str(Path(folder, "candidate.so" if self._rpc is None else "candidate.tar"))
+        self.builders.call(TIMEOUT_SECONDS, _build, mod, self.target, path)
+        return path
+
+    def expect(self, space: Space, untuned: Any) -> Expected:
+        """The CPU's outputs; if it cannot run the function, those of the `untuned` module."""
         try:
-            self.builders.call(TIMEOUT_SECONDS, _build, mod, self.target, self._path(folder.name))
-        except Exception:
-            folder.cleanup()
-            raise
-        return folder
+            return self.builders.call(TIMEOUT_SECONDS, expected_outputs, space.func, space.rows)
+        except Exception:  # such as for an epilogue that calls CUDA's own functions
+            with TemporaryDirectory(prefix="tvm-numerics-") as folder:
+                path = self.build(untuned, folder)
+                return Expected.near(self.measure(path, space.samples, None, inf)[1])
+
+    def checked_seconds(self, path: str, space: Space, expected: Expected, best: float) -> float:
+        """A build's time. Raises if it crashes, hangs or gives a wrong result."""
+        seconds, values = self.measure(path, space.samples, expected, best)
+        if fault := expected.fault(values):
+            raise ValueError(fault)
+        return seconds
 
     def measure(
-        self, folder: str, samples: tuple[Sample, ...], expected: Expected | None, best: float
+        self, path: str, samples: tuple[Sample, ...], expected: Expected | None, best: float
     ) -> tuple[float, np.ndarray]:
         """A build's time and its values at the expected offsets. `best` is the time to beat."""
-        job = self._path(folder), self._device_type, samples, expected and expected.offsets
+        job = path, self._device_type, samples, expected and expected.offsets
         if self._rpc is not None:  # the server ends a session that hangs
             timeout = TIMEOUT_SECONDS + self._rpc.session_timeout_sec
             return self.runners.call(timeout, _measure_remotely, self._rpc, *job)
         with self.builders.paused() if self.shares_cores else nullcontext():
             return self.runners.call(_patience(best), _measure, *job, best)
-
-    def _path(self, folder: str) -> str:
-        # A remote machine links the archive itself.
-        return str(Path(folder, "candidate.so" if self._rpc is None else "candidate.tar"))
 
 
 def _patience(best: float) -> float:
@@ -133,5 +146,7 @@ def _in_session(
     arguments = arguments_on(device, samples)
     module["main"](*arguments)
     values = checked_values(arguments, samples, offsets)
-    timer = module.time_evaluator("main", device, 1, _REMOTE_REPEATS, min_repeat_ms=1)
+    timer = module.time_evaluator(
+        "main", device, 1, _REMOTE_REPEATS, cache_flush_bytes=_FLUSHED_BYTES
+    )
     return float(timer(*arguments).median), values

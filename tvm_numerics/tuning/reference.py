@@ -19,7 +19,7 @@ from ..passes.narrow_floats import exact_narrow_floats
 from ..schedules.analysis import analyze
 from ..schedules.problem import Matmul, evaluate_at, flat_offset, target_of
 from ..targets import native_target
-from .samples import Sample, arguments_on, samples_for
+from .samples import Sample, arguments_on, evaluated, samples_for, sizes_for
 
 _PRODUCTS = 2**25  # that the reference may take
 _FEWEST_POINTS, _MOST_POINTS = 1024, 2**16
@@ -55,17 +55,17 @@ class Expected:
         )
 
 
-def expected_outputs(func: Any) -> Expected:
+def expected_outputs(func: Any, rows: int = 1) -> Expected:
     """Bounds for the samples, at every point of a small result or some of a large one."""
     matmul = analyze(func)
-    points, target = _points(matmul), native_target()
+    points, target = _points(matmul, rows), native_target()
     loop = widen_indices(exact_narrow_floats(_reference(matmul, len(points)), target))
     compiled = tvm.compile(
         loop.with_attr("tirx.is_scheduled", True), target, tir_pipeline="numerics"
     )
     places = tvm.runtime.empty((len(matmul.outputs), len(points)), "int64")
     results = [tvm.runtime.empty((_SIDES, len(points)), one.buffer.dtype) for one in matmul.outputs]
-    arguments = arguments_on(tvm.cpu(), samples_for(matmul))
+    arguments = arguments_on(tvm.cpu(), samples_for(matmul, rows))
     compiled(*arguments, tvm.runtime.tensor(points), places, *results)
     # In the order of the parameters, as `checked_values` reads them.
     params = list(matmul.func.params)
@@ -88,10 +88,12 @@ def checked_values(
     )
 
 
-def _points(matmul: Matmul) -> np.ndarray:
+def _points(matmul: Matmul, rows: int) -> np.ndarray:
     """Rows of (batch, row of a, row of b)."""
-    extents = np.array([matmul.batch.extent, matmul.a.rows.extent, matmul.b.rows.extent], np.int64)
-    count = int(np.clip(_PRODUCTS // max(1, matmul.k.extent), _FEWEST_POINTS, _MOST_POINTS))
+    axes = matmul.batch, matmul.a.rows, matmul.b.rows, matmul.k
+    *outer, depth = evaluated((axis.extent for axis in axes), sizes_for(matmul, rows))
+    extents = np.array(outer, np.int64)
+    count = int(np.clip(_PRODUCTS // max(1, depth), _FEWEST_POINTS, _MOST_POINTS))
     if extents.prod() <= count:
         return np.argwhere(np.ones(extents, bool)).copy()
     random = np.random.default_rng(0)

@@ -24,6 +24,7 @@ from .summary import summary
 from .trials import run_trials
 
 _TRIALS = 64
+_BAR = "tuning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
 def tune(
@@ -44,8 +45,8 @@ def tune(
     default 64, or as many as fit if `seconds` limits the whole run. Records are added to those in
     `work_dir`. `rpc`, an RPCConfig, measures on a tracker's devices. `workers` processes build.
     """
-    deadline, target = monotonic() + _time_limit(seconds), as_target(target)
-    trials: float = _TRIALS if deadline == inf else inf
+    start, limit, target = monotonic(), _time_limit(seconds), as_target(target)
+    trials: float = _TRIALS if limit == inf else inf
     if max_trials is not None:
         trials = require_integer("max_trials", max_trials, minimum=1)
     if workers is not None:
@@ -57,15 +58,17 @@ def tune(
     records = records_by_problem(database)
     searches = [Search(space, trials, records, seed) for space in spaces]
     workloads = {space: database.commit_workload(space.mod) for space in spaces}
-    total = None if trials == inf else trials * len(searches)
     with (
-        tqdm(desc="tuning", total=total, unit="trial", mininterval=1, disable=not progress) as bar,
-        closing(run_trials(searches, bench, deadline)) as outcomes,
+        tqdm(total=1.0, bar_format=_BAR, mininterval=1, disable=not progress) as bar,
+        closing(run_trials(searches, bench, start + limit)) as outcomes,
     ):
-        for trial in outcomes:
+        for count, trial in enumerate(outcomes, 1):
             database.commit_tuning_record(trial.record(workloads[trial.search.space]))
-            bar.set_postfix(failed=sum(len(one.errors) for one in searches), refresh=False)
-            bar.update()
+            failed = sum(len(search.errors) for search in searches)
+            bar.set_postfix_str(f"{count} trials, {failed} failed", refresh=False)
+            share = max(count / (trials * len(searches)), (monotonic() - start) / limit)
+            bar.update(min(share, 0.99) - bar.n)
+        bar.update(1 - bar.n)
     if progress:
         print("\n".join(summary(searches)))
     for search in searches:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from ..expressions.script import dtype_of, nodes_in, variables_in
-from ..schedules.problem import Matmul
+from ..expressions.script import Expr, dtype_of, nodes_in, substitute, variables_in
+from ..schedules.problem import Declined, Matmul
 
 _DISTINCT_VALUES = 1_000_003  # a prime, so that repeating them leaves no two rows alike
 
@@ -26,6 +26,7 @@ class Sample:
     shape: tuple[int, ...]
     dtype: str
     kind: str
+    value: int = 1  # of a scalar
 
     @property
     def is_written(self) -> bool:
@@ -41,7 +42,7 @@ class Sample:
         random, count = np.random.default_rng(seed), min(_DISTINCT_VALUES, int(np.prod(self.shape)))
         values: np.ndarray
         if self.kind == "scalar":
-            values = np.array(seed + 1)
+            values = np.array(self.value)
         elif self.kind == "indices":
             values = np.zeros(count)  # the one value that is in range for any buffer
         elif self.kind == "scales":
@@ -54,8 +55,9 @@ class Sample:
         return np.resize(values.astype(self.dtype), self.shape)
 
 
-def samples_for(matmul: Matmul) -> tuple[Sample, ...]:
-    """One sample for each parameter of the matmul's function."""
+def samples_for(matmul: Matmul, rows: int = 1) -> tuple[Sample, ...]:
+    """One sample for each parameter of the function. Dynamic rows number about `rows`."""
+    sizes = sizes_for(matmul, rows)
     loads = nodes_in([matmul.a.value, matmul.b.value, *matmul.outputs], tvm.ir.TensorLoad)
     indices = [index for access in (*loads, *matmul.outputs) for index in access.indices]
     kinds = dict.fromkeys(variables_in(indices), "indices")
@@ -63,18 +65,34 @@ def samples_for(matmul: Matmul) -> tuple[Sample, ...]:
     kinds |= {one.buffer: "updated" if one.buffer in read else "output" for one in matmul.outputs}
     if quantized := matmul.b.quantized:
         kinds |= {quantized.codes.source: "codes", quantized.scales.source: "scales"}
-    samples = []
-    for param in matmul.func.params:
-        if not tirx.is_buffer_var(param):
-            samples.append(Sample((), dtype_of(param), "scalar"))
-        elif all(isinstance(extent, tirx.IntImm) for extent in param.shape):
-            shape = tuple(map(int, param.shape))
-            samples.append(Sample(shape, str(param.dtype), kinds.get(param, "values")))
-        else:
-            raise ValueError(
-                f"parameter {param.name} is not a buffer of fixed shape, so it cannot be timed"
-            )
-    return tuple(samples)
+    return tuple(
+        Sample(evaluated(param.shape, sizes), str(param.dtype), kinds.get(param, "values"))
+        if tirx.is_buffer_var(param)
+        else Sample((), dtype_of(param), "scalar", int(sizes.get(param, 1)))
+        for param in matmul.func.params
+    )
+
+
+def sizes_for(matmul: Matmul, rows: int) -> dict[Any, Expr]:
+    """Values for the variables in one operand's number of rows, which bring it near `rows`."""
+    dynamic = [one.rows for one in (matmul.a, matmul.b) if one.rows.size is None]
+    if len(dynamic) != 1:
+        return {}
+    variables = nodes_in(dynamic[0].extent, tvm.ir.Var)
+    sizes = {one: tirx.const(1, dtype_of(one)) for one in variables}
+    (fewest,) = evaluated([dynamic[0].extent], sizes)
+    return sizes | {
+        variables[-1]: tirx.const(max(1, rows // max(1, fewest)), dtype_of(variables[-1]))
+    }
+
+
+def evaluated(extents: Iterable[Expr], sizes: Mapping[Any, Expr]) -> tuple[int, ...]:
+    """Extents as numbers. Raises Declined if `sizes` leave one open."""
+    values = [tvm.sym.Analyzer().simplify(substitute(tirx.convert(one), sizes)) for one in extents]
+    for value in values:
+        if not isinstance(value, tirx.IntImm):
+            raise Declined(f"extent {value} is dynamic, and only one operand's rows may be")
+    return tuple(map(int, values))
 
 
 def arguments_on(device: Any, samples: Sequence[Sample]) -> list[Any]:

@@ -36,6 +36,7 @@ class Search:
         self._records, self._random = records, random.Random(seed)
         self.preferred: list[Candidate] = []  # a caller's own first candidates
         self._features: dict[Candidate, list[float]] = {}
+        self._around: dict[Candidate, set[Candidate]] = {}
         self._invalid: set[Candidate] = set()
         self._taken = self._resume()
         self.best_seconds = min(self.times.values(), default=inf)
@@ -58,17 +59,22 @@ class Search:
         """Up to `count` more candidates. If there is none, a later result may still bring some."""
         if self.started >= self.max_trials or (len(self.errors) >= _HOPELESS and not self.times):
             return []
-        leaders = sorted(self.times, key=self.times.__getitem__)[:_CLIMBERS]
-        around = [set(filter(self._admit, self.space.neighbours(one))) for one in leaders]
-        ranked = self._ranked([one for one in self._features if one not in self._taken])
+        leaders = sorted(self.times, key=self.times.__getitem__)
+        # Once all else has been tried, the search spreads from the slower candidates too.
+        for rank, leader in enumerate(leaders):
+            if leader not in self._around:
+                if rank >= _CLIMBERS and len(self._untried()) >= count:
+                    break
+                self._around[leader] = set(filter(self._admit, self.space.neighbours(leader)))
+        ranked, around = self._ranked(self._untried()), self._around[leaders[0]] if leaders else ()
         picks: list[Candidate] = []
         while ranked and len(picks) < count:
             # Trees rank whole regions alike, so half of the trials climb from the best time.
             turn = (self.started + len(picks)) % 8
             if turn == 7:
                 pick = self._random.choice(ranked[:_WILDCARDS])
-            elif turn % 2 == 0 and around:
-                pick = next((one for one in ranked if one in around[0]), ranked[0])
+            elif turn % 2 == 0:
+                pick = next((one for one in ranked if one in around), ranked[0])
             else:
                 pick = ranked[0]
             ranked.remove(pick)
@@ -93,6 +99,9 @@ class Search:
                     self.times[one] = min(seconds, self.times.get(one, inf))
         # If nothing ever ran, the machine was more likely at fault than the candidates.
         return tried if self.times else set()
+
+    def _untried(self) -> list[Candidate]:
+        return [one for one in self._features if one not in self._taken]
 
     def _take(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         taken = []

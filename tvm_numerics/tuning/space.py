@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import combinations, product
 from math import log, prod
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from tvm import s_tir
 from ..schedules.cuda.rule import CudaRule
 from ..schedules.rule import Decisions, Rule
 from ..schedules.selection import rules_for
+from .samples import Sample, samples_for
 
 FEATURES = 40
 _MOST_SURVEYED = 30_000  # of one rule; a second or two
@@ -29,12 +31,18 @@ class Candidate(NamedTuple):
 class Space:
     """What a search needs to know of the rules."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self.first = rules[0]
+    def __init__(self, rules: Sequence[Rule], rows: int = 1) -> None:
+        """`rows` is the number at which to measure, if it is dynamic."""
+        self.first, self.rows = rules[0], rows
         self.rules = {rule.name: rule for rule in rules}
         self.problem, self.target = self.first.problem, self.first.target
         self.func = self.first.matmul.func.with_attr("global_symbol", "main")
         self.mod = tvm.IRModule({"main": self.func})
+
+    @cached_property
+    def samples(self) -> tuple[Sample, ...]:
+        """The arguments to measure with. Raises Declined if their shapes are unknown."""
+        return samples_for(self.first.matmul, self.rows)
 
     def rivals(self) -> list[Rule]:
         """The rules that deserve trials."""
@@ -42,9 +50,11 @@ class Space:
 
     def default(self) -> Candidate:
         """The kernel of a problem that has no record."""
-        return Candidate(
-            self.first.name, tuple(self.first.completed(self.first.default()).values())
-        )
+        return self.candidate(self.first.name, self.first.default())
+
+    def candidate(self, name: str, decisions: Decisions) -> Candidate:
+        """The candidate with a rule's decisions."""
+        return Candidate(name, tuple(self.rules[name].completed(decisions).values()))
 
     def read(self, candidate: Candidate) -> tuple[Rule, Decisions]:
         """A candidate's rule and decisions."""
@@ -113,7 +123,7 @@ def survey(func: Any, target: Any) -> dict[Candidate, list[float]]:
         choices, draw = rule.choices(), random.Random(0).choice
         drawn = (tuple(map(draw, choices.values())) for _ in range(_MOST_SURVEYED))
         is_huge = prod(map(len, choices.values())) > _MOST_SURVEYED
-        default = tuple(rule.completed(rule.default()).values())
+        default = space.candidate(rule.name, rule.default()).values
         for values in (default, *(drawn if is_huge else product(*choices.values()))):
             decisions = dict(zip(choices, values, strict=True))
             if rule.fault(decisions) is None and rule.is_promising(decisions):

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from math import inf
+from tempfile import TemporaryDirectory
 from time import monotonic
 from typing import Any
 
@@ -14,8 +15,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from ..schedules.records import FAILED_SECONDS
 from .measuring import TIMEOUT_SECONDS, Bench
-from .reference import Expected, expected_outputs
-from .samples import samples_for
+from .reference import Expected
 from .search import Search
 from .space import Candidate, survey
 
@@ -36,7 +36,7 @@ class Trial:
     def record(self, workload: Any) -> Any:
         """As MetaSchedule stores it."""
         space = self.search.space
-        tensors = [one for one in samples_for(space.first.matmul) if one.kind != "scalar"]
+        tensors = [one for one in space.samples if one.kind != "scalar"]
         infos = [ms.arg_info.TensorInfo(one.dtype, one.shape) for one in tensors]
         return ms.database.TuningRecord(self.trace, workload, [self.seconds], space.target, infos)
 
@@ -49,7 +49,7 @@ def run_trials(
     The problems advance together, so all have had their share when time runs out. Closes the bench.
     """
     slots = bench.builders.count + (0 if bench.shares_cores else _SPARE_JOBS)
-    with ThreadPoolExecutor(slots + 3) as threads:
+    with ThreadPoolExecutor(2 * slots + 2) as threads:
         try:
             yield from _Scheduler(searches, bench, threads, slots).run(deadline)
         finally:
@@ -63,23 +63,16 @@ class _Scheduler:
         self, searches: Sequence[Search], bench: Bench, threads: ThreadPoolExecutor, slots: int
     ) -> None:
         self.searches, self.bench, self.threads, self.slots = searches, bench, threads, slots
-        self.samples = {search: samples_for(search.space.first.matmul) for search in searches}
         self.expected: dict[Search, Future[Expected]] = {}
         self.surveys: dict[Future[Any], Search] = {}
         self.running: set[Future[Any]] = set()
         self.waiting: deque[tuple[Search, Candidate]] = deque()
 
     def run(self, deadline: float) -> Iterator[Trial]:
-        self.threads.submit(self.bench.warm_up)
-        while monotonic() < deadline:
-            # A CPU is timed while nothing builds, so there the builds go in batches.
-            if not (self.bench.shares_cores and self.running):
-                while (
-                    len(self.running) < self.slots and monotonic() < deadline and self._start_job()
-                ):
-                    pass
-            if not self.running:
-                return
+        self._start_jobs(deadline)
+        most = min(self.bench.builders.count, sum(search.max_trials for search in self.searches))
+        self.bench.warm_up(self.threads, int(most) - len(self.running))
+        while self.running and monotonic() < deadline:
             timeout = None if deadline == inf else max(0, deadline - monotonic())
             done, self.running = wait(self.running, timeout, FIRST_COMPLETED)
             for job in done:
@@ -88,6 +81,13 @@ class _Scheduler:
                 elif job.exception() is None and isinstance(trial := job.result(), Trial):
                     trial.search.report(trial.candidate, trial.seconds, trial.error)
                     yield trial
+            # A CPU is timed while nothing builds, so there the builds go in batches.
+            if not (self.bench.shares_cores and self.running):
+                self._start_jobs(deadline)
+
+    def _start_jobs(self, deadline: float) -> None:
+        while len(self.running) < self.slots and monotonic() < deadline and self._start_job():
+            pass
 
     def _start_job(self) -> bool:
         """False if there is nothing to do until some job ends."""
@@ -110,7 +110,7 @@ class _Scheduler:
         space = search.space
         self.waiting += [(search, candidate) for candidate in search.seeds()]
         self.expected[search] = self._submit(
-            self._expect, search, space.schedule(search.untuned).mod
+            self.bench.expect, space, space.schedule(search.untuned).mod
         )
         if search.started < search.max_trials:
             job = self._submit(
@@ -122,24 +122,16 @@ class _Scheduler:
         self.running.add(future := self.threads.submit(*job))
         return future
 
-    def _expect(self, search: Search, untuned: Any) -> Expected:
-        try:
-            return self.bench.builders.call(TIMEOUT_SECONDS, expected_outputs, search.space.func)
-        except Exception:  # such as for an epilogue that calls CUDA's own functions
-            with self.bench.build(untuned) as folder:
-                return Expected.near(self.bench.measure(folder, self.samples[search], None, inf)[1])
-
     def _trial(self, search: Search, candidate: Candidate, mod: Any, trace: Any) -> Trial:
         try:
-            with self.bench.build(mod) as folder:
-                expected = self.expected[search].result()
-                seconds, values = self.bench.measure(
-                    folder, self.samples[search], expected, search.best_seconds
+            with TemporaryDirectory(prefix="tvm-numerics-") as folder:
+                path, expected = self.bench.build(mod, folder), self.expected[search].result()
+                seconds = self.bench.checked_seconds(
+                    path, search.space, expected, search.best_seconds
                 )
-            error = expected.fault(values)
-        except Exception as failure:  # whatever a candidate does, the search goes on
-            error = f"{type(failure).__name__}: {failure}"
-        return Trial(search, candidate, trace, FAILED_SECONDS if error else seconds, error)
+        except Exception as error:  # whatever a candidate does, the search goes on
+            return Trial(search, candidate, trace, error=f"{type(error).__name__}: {error}")
+        return Trial(search, candidate, trace, seconds)
 
 
 def _progress(search: Search) -> tuple[float, int]:
