@@ -16,6 +16,7 @@ from .passes.metal_lowering import (
     prepare_for_metal,
     with_simdgroup_width,
 )
+from .passes.rocm_lowering import check_amd_instructions, finalize_rocm, is_rocm, prepare_for_rocm
 from .passes.shared_accesses import declare_shared_accesses
 from .passes.warp_buffers import check_fragment_accesses, lower_warp_buffers
 from .passes.warpgroup_kernels import first_passes, last_pass, uses_warpgroups
@@ -40,6 +41,9 @@ def tir_pipeline() -> tuple[Any, Any, Any]:
             func = with_distinct_lets(func)  # inlining a block copies them
             if is_metal(func):
                 func = prepare_for_metal(func)
+            check_amd_instructions(func)
+            if is_rocm(func):
+                func = prepare_for_rocm(func)
             if SELF_CONTAINED in func.attrs:
                 (metal_kernels if is_metal(func) else kernels)[name] = func
             else:
@@ -50,7 +54,7 @@ def tir_pipeline() -> tuple[Any, Any, Any]:
         lowered.update(lower_metal_kernels()(metal_kernels))
         return lowered
 
-    return numerics, finalize_host, lambda: finalize_metal(finalize_device())
+    return numerics, finalize_host, lambda: finalize_rocm(finalize_metal(finalize_device()))
 
 
 def _lower_with(stock: Any, mod: Any, context: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 
 from .descriptions.cuda_chips import CUDA_CHIPS, CudaChip
+from .descriptions.rocm_chips import ROCM_CHIPS, RocmChip
 
 
 def as_target(target: Any) -> Any:
@@ -26,6 +27,11 @@ def cuda_chip(target: Any) -> CudaChip | None:
         return None
     number = re.fullmatch(r"sm_(\d+)[af]?", str(target.attrs["arch"]))
     return CUDA_CHIPS.get(int(number[1])) if number else None
+
+
+def rocm_chip(target: Any) -> RocmChip | None:
+    """The chip of a ROCm target, if it is one whose MFMA instructions are described."""
+    return ROCM_CHIPS.get(str(target.attrs["mcpu"])) if target.kind.name == "rocm" else None
 
 
 def native_target() -> Any:

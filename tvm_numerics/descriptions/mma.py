@@ -1,9 +1,11 @@
-"""The dense mma.sync instructions, and the warp tiles built from them."""
+"""The dense mma.sync instructions, and the warp tiles built from any matrix instruction."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import ClassVar
 
 from .cuda_chips import CUDA_CHIPS, WARP_LANES
 from .dtypes import ELEMENT_TYPES
@@ -14,7 +16,7 @@ _GROUP_STEPS = ((1, 0), (2, 0), (4, 0))  # lane // 4 picks one of eight rows
 
 
 @dataclass(frozen=True)
-class MmaInstruction:
+class MatrixInstruction(ABC):
     """C[m, n] += A[m, k] B[k, n] by one warp."""
 
     m: int
@@ -22,7 +24,29 @@ class MmaInstruction:
     k: int
     in_dtype: str
     acc_dtype: str
+
+    family: ClassVar[str]  # starts the names of its intrinsics
+    lanes: ClassVar[int]
+    shape_pattern: ClassVar[str]  # how its vendor writes m, n and k
+
+    def dtype(self, operand: str) -> str:
+        """The element type of operand "A", "B" or "C"."""
+        return self.acc_dtype if operand == "C" else self.in_dtype
+
+    @abstractmethod
+    def layout(self, operand: str) -> Layout:
+        """The fragment layout of "A" (m x k), "B" (k x n) or "C" (m x n)."""
+
+
+@dataclass(frozen=True)
+class MmaInstruction(MatrixInstruction):
+    """NVIDIA's mma.sync."""
+
     sms: frozenset[int]
+
+    family = "mma"
+    lanes = WARP_LANES
+    shape_pattern = "m{}n{}k{}"
 
     @property
     def mnemonic(self) -> str:
@@ -31,12 +55,7 @@ class MmaInstruction:
         shape = f"m{self.m}n{self.n}k{self.k}"
         return f"mma.sync.aligned.{shape}.row.col.{acc}.{operand}.{operand}.{acc}"
 
-    def dtype(self, operand: str) -> str:
-        """The element type of operand "A", "B" or "C"."""
-        return self.acc_dtype if operand == "C" else self.in_dtype
-
     def layout(self, operand: str) -> Layout:
-        """The fragment layout of "A" (m x k), "B" (k x n) or "C" (m x n)."""
         if operand == "C":
             return _quad_layout(self.m, self.n, run=2)
         per_register = max(1, 32 // ELEMENT_TYPES[self.in_dtype].bits)
@@ -94,7 +113,7 @@ class MmaTile:
     that to give each lane consecutive values of K, which is how packed weights come out of a word.
     """
 
-    instruction: MmaInstruction
+    instruction: MatrixInstruction
     n_repeats: int = 1
     k_repeats: int = 1
 
@@ -107,13 +126,12 @@ class MmaTile:
     @property
     def shape_name(self) -> str:
         """The shape as in "m16n16k16"."""
-        m, n, k = self.shape
-        return f"m{m}n{n}k{k}" + ("packed" if self.k_repeats > 1 else "")
+        return self.instruction.shape_pattern.format(*self.shape) + "packed" * (self.k_repeats > 1)
 
     @property
     def lanes(self) -> int:
         """How many threads work on the tile together."""
-        return WARP_LANES
+        return self.instruction.lanes
 
     def storage(self, operand: str) -> str:
         """The TVM dtype of an operand's buffers."""
@@ -170,6 +188,7 @@ class MmaTile:
         return Layout(tuple(lanes), tuple(elements))
 
 
-def tiles_of(instruction: MmaInstruction) -> tuple[MmaTile, MmaTile]:
-    """The tiles on offer to custom schedules: one instruction, and two side by side as in TVM."""
-    return MmaTile(instruction), MmaTile(instruction, n_repeats=2)
+def tiles_of(instruction: MatrixInstruction) -> list[MmaTile]:
+    """The tiles on offer to custom schedules: one instruction, and two mma.sync as in TVM."""
+    widths = (1, 2) if isinstance(instruction, MmaInstruction) else (1,)
+    return [MmaTile(instruction, n_repeats) for n_repeats in widths]

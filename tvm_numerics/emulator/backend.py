@@ -34,6 +34,7 @@ class Translation:
     folder: str  # the back end's own headers and .cc files, beside runtime/
     flush_subnormals: bool
     language: str = "c++"  # or "ir", for what toolchain.emit_llvm made
+    machine_code: bytes = b""  # an object file to link with the source
 
 
 class Backend(Protocol):

@@ -4,12 +4,14 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import tvm
 
 from ..descriptions.arguments import require_one_of
+from ..llvm_worker import without_rocm
 from .arguments import Arguments
 from .backend import Backend
 from .cuda import CudaBackend
@@ -17,9 +19,14 @@ from .device import Device
 from .errors import quoting
 from .host import compile_program
 from .metal import MetalBackend
+from .rocm import RocmBackend
 from .toolchain import build_executable
 
-_BACKENDS: dict[str, Callable[[Any], Backend]] = {"cuda": CudaBackend, "metal": MetalBackend}
+_BACKENDS: dict[str, Callable[[Any], Backend]] = {
+    "cuda": CudaBackend,
+    "metal": MetalBackend,
+    "rocm": RocmBackend,
+}
 
 
 class Emulation:
@@ -32,7 +39,8 @@ class Emulation:
         self._backend = _BACKENDS[target.kind.name](target)
         self._device_type = target.get_target_device_type()
         self._timeout = timeout
-        self._program = compile_program(func, target, tir_pipeline)
+        with without_rocm() if target.kind.name == "rocm" else nullcontext():
+            self._program = compile_program(func, target, tir_pipeline)
         directory = tempfile.mkdtemp(prefix="tvm-numerics-")
         weakref.finalize(self, shutil.rmtree, directory, ignore_errors=True)
         with quoting(self.source):
@@ -61,7 +69,7 @@ def emulate(
 
     Calling the result writes the outputs in place. It raises EmulationError for an access that is
     out of bounds or misaligned, a race in shared memory, a barrier that some threads miss, and a
-    launch that takes over `timeout` seconds. It needs a C++ compiler, for Metal clang, but no GPU
-    or CUDA toolkit.
+    launch that takes over `timeout` seconds. It needs a C++ compiler, for Metal clang, but no GPU,
+    CUDA toolkit or ROCm.
     """
     return Emulation(func, tvm.target.Target(target), tir_pipeline, timeout)

@@ -70,9 +70,12 @@ def build_executable(translation: Translation, directory: Path) -> Path:
     own_flags = _CLANG_KERNEL_FLAGS if "clang" in compiler.version else _GCC_KERNEL_FLAGS
     flags = (*_KERNEL_FLAGS, *own_flags)
     compiler.compile(translation.source, kernels, *flags, language=translation.language)
-    runtime = directory / "runtime.o"
-    runtime.write_bytes(_runtime_object(compiler, translation.folder))
-    compiler.run(kernels, runtime, "-o", executable)
+    objects = {directory / "runtime.o": _runtime_object(compiler, translation.folder)}
+    if translation.machine_code:
+        objects[directory / "compiled.o"] = translation.machine_code
+    for path, contents in objects.items():
+        path.write_bytes(contents)
+    compiler.run(kernels, *objects, "-o", executable)
     return executable
 
 

@@ -8,11 +8,9 @@ from ..descriptions.mma import MMA_INSTRUCTIONS, MmaTile, tiles_of
 from ..descriptions.wgmma import WgmmaTile
 from ..targets import cuda_chip
 from .cuda_upcast import CudaUpcast
-from .fragments import CudaIntrinsic, Fragment
+from .fragments import CudaIntrinsic
 from .group import GroupRequest, IntrinGroup
-from .intrinsic import Intrinsic
-from .mma import Compute, Fill
-from .transfers import MEMORY_SCOPES, Load, Store
+from .tile_groups import check_scopes, tile_group
 from .warpgroup_groups import warpgroup_group, warpgroup_tiles
 
 
@@ -27,35 +25,20 @@ def shapes(target: Any) -> dict[tuple[str, str], list[str]]:
 
 def group(target: Any, request: GroupRequest) -> IntrinGroup:
     """The mma.sync group, unless the shape is one of wgmma's."""
-    require_one_of("load_scope", request.load_scope, MEMORY_SCOPES)
-    require_one_of("store_scope", request.store_scope, MEMORY_SCOPES)
+    check_scopes(request)
     tile = _tiles(target)[request.in_dtype, request.acc_dtype][request.shape]
     if isinstance(tile, WgmmaTile):
         return warpgroup_group(tile, request)
-    load_a = Load(tile, "A", request.load_scope, request.trans_a)
-    load_b = Load(tile, "B", request.load_scope, request.trans_b)
-    store = Store(tile, "C", request.store_scope)
-    intrinsics: dict[str, Intrinsic] = {
-        "init": Fill(tile),
-        "load_a": load_a,
-        "load_b": load_b,
-        "compute": Compute(tile),
-        "store": store,
-    }
+    upcast = None
     if fmt := request.weight:
         require_one_of("with a weight, in_dtype", request.in_dtype, ("float16", "bfloat16", "tf32"))
         chip = cuda_chip(target)
-        intrinsics["upcast"] = _BlockUpcast(
+        upcast = _BlockUpcast(
             *(fmt, tile.storage("B"), fmt.block_size, "global", request.load_scope),
             has_fp8_cvt=chip is not None and chip.has_fp8_cvt,
             fast_math=request.fast_math,
         )
-    return IntrinGroup(
-        intrinsics,
-        tile.shape,
-        {move.operand: Fragment.of(move.layout) for move in (load_a, load_b, store)},
-        {"load": request.load_scope, "fragment": "warp", "store": request.store_scope},
-    )
+    return tile_group(tile, request, upcast)
 
 
 def _tiles(target: Any) -> dict[tuple[str, str], dict[str, MmaTile]]:

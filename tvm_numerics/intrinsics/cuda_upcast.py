@@ -7,15 +7,15 @@ from ..descriptions.dtypes import ELEMENT_TYPES
 from ..descriptions.formats import E2M1, E4M3, SCALE_BIAS
 from ..expressions import cuda_decode
 from ..expressions.cuda_decode import ptx
-from ..expressions.script import Buffer, Expr, alias, store
-from .upcast import Upcast
+from ..expressions.script import Expr
+from .upcast import WordUpcast
 
 MODEST_SCALES = 128  # every block of mxfp4 whose values stay below 8 has a smaller scale byte
 
 
 @dataclass(frozen=True)
-class CudaUpcast(Upcast):
-    """Decodes a 32-bit word of codes at a time. `has_fp8_cvt` allows what sm_89 brought.
+class CudaUpcast(WordUpcast):
+    """`has_fp8_cvt` allows what sm_89 brought.
 
     With `modest`, the caller promises an E8M0 scale byte below MODEST_SCALES, which spares E2M1
     codes a multiply. With `fast_math`, E8M0's NaN is read as infinity, and nothing else changes.
@@ -31,17 +31,7 @@ class CudaUpcast(Upcast):
         return "upcast_cuda", *self._variant(), *options
 
     def scale_value(self, scale: Expr) -> Expr:
-        """A scale byte as float32."""
         return cuda_decode.split_bfloat16(self._scale_pair(scale))[1]
-
-    def implement(self, *buffers: Buffer) -> None:
-        values, *scale, codes = buffers
-        count = self.count // self.fmt.codes_per_byte // 4
-        words = alias("words", codes[0], count)
-        registers = self._registers([words[i] for i in range(count)], *(s[0] for s in scale))
-        out = values if self.dtype == "float32" else alias("out", values[0], len(registers))
-        for index, register in enumerate(registers):
-            store(out[index], register)
 
     def _scale_pair(self, scale: Expr) -> Expr:
         return cuda_decode.scale_to_bfloat16(
@@ -49,7 +39,6 @@ class CudaUpcast(Upcast):
         )
 
     def _registers(self, words: list[Expr], scale: Expr = None) -> list[Expr]:
-        """The results: float32 values, or pairs of 16-bit ones."""
         element = self.fmt.element
         if self.scaled and element is E2M1:
             pairs = [pair for word in words for pair in cuda_decode.e2m1_to_tiny_bfloat16(word)]

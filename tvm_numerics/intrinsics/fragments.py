@@ -13,6 +13,7 @@ from ..descriptions.arguments import require_one_of
 from ..descriptions.cuda_chips import WARP_LANES
 from ..descriptions.dtypes import ELEMENT_TYPES
 from ..descriptions.layouts import Layout
+from ..descriptions.mfma import MFMA_INSTRUCTIONS
 from ..descriptions.mma import MMA_INSTRUCTIONS, OPERANDS, tiles_of
 from ..expressions.script import Buffer, Expr, named
 from .intrinsic import Intrinsic, Parameter
@@ -66,11 +67,13 @@ def fragment(shape: str, dtype: str, operand: str) -> Fragment:
     """The layout of operand "A" (M x K), "B" (K x N) or "C" (M x N) for inputs of `dtype`.
 
     `shape` is an instruction's, such as "m16n8k16", or that of two side by side ("m16n16k16").
+    AMD's are "16x16x16" and "32x32x8".
     """
-    require_one_of("dtype", dtype, (one.in_dtype for one in MMA_INSTRUCTIONS))
+    instructions = (*MMA_INSTRUCTIONS, *MFMA_INSTRUCTIONS)
+    require_one_of("dtype", dtype, (one.in_dtype for one in instructions))
     tiles = {
         tile.shape_name: tile
-        for instruction in MMA_INSTRUCTIONS
+        for instruction in instructions
         for tile in tiles_of(instruction)
         if instruction.in_dtype == dtype
     }

@@ -7,10 +7,10 @@ from typing import Any
 from ..descriptions.arguments import require_one_of
 from ..descriptions.formats import FORMATS, find_format
 from ..targets import as_target
-from . import cuda, llvm, metal
+from . import cuda, llvm, metal, rocm
 from .group import GroupRequest, IntrinGroup
 
-_FAMILIES = {"cuda": cuda, "llvm": llvm, "metal": metal}
+_FAMILIES = {"cuda": cuda, "llvm": llvm, "metal": metal, "rocm": rocm}
 _SCOPES = ("shared", "shared.dyn", "global")
 
 
@@ -33,7 +33,8 @@ def get_intrin_group(
     block of that MX format from global memory into `load_scope`. `shape` picks the tile; on CUDA
     the default is two of the largest instruction side by side, "m16n16k16" for 16-bit inputs.
     On sm_90, a shape such as "m64n128k16" gives wgmma and TMA, which have roles of their own.
-    `fast_math` lets the upcast skip the NaN scale where that saves time, which is on CUDA.
+    ROCm has "32x32x8" and, by default, "16x16x16".
+    `fast_math` lets the upcast skip the NaN scale where that saves time: on CUDA and ROCm.
     """
     target = as_target(target)
     available = available_shapes(target)

@@ -1,4 +1,4 @@
-"""The intrinsics that work on registers alone: clearing an accumulator, and mma.sync."""
+"""The intrinsics that work on registers alone: clearing an accumulator, and the product."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,16 @@ from itertools import product
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from ..descriptions.mma import MmaTile
-from ..expressions.script import Buffer, Expr, Window, alias, scratch, store
+from ..descriptions.mfma import MfmaInstruction
+from ..descriptions.mma import MatrixInstruction, MmaInstruction, MmaTile
+from ..expressions.llvm_vectors import span, viewed_as
+from ..expressions.script import Buffer, Expr, Window, alias, dtype_of, scratch, store
 from .fragments import CudaIntrinsic, each_lane, fragment_parameter, per_register
 from .intrinsic import Parameter
 
 
 def _registers(name: str, fragment: Buffer, lane: Expr, tile: MmaTile, operand: str) -> Buffer:
-    """A lane's part of a fragment, in the register type that PTX wants for it."""
+    """A lane's part of a fragment, in the register type that instructions want for it."""
     dtype = tile.instruction.dtype(operand)
     count = tile.layout(operand).elements // per_register(dtype)
     register_dtype = dtype if dtype in ("float32", "float64") else "uint32"
@@ -28,8 +30,8 @@ class Fill(CudaIntrinsic):
     tile: MmaTile
 
     def name_parts(self) -> Sequence[str]:
-        m, n, _ = self.tile.shape
-        return "mma_fill", f"m{m}n{n}", self.tile.instruction.acc_dtype
+        one, (m, n, _) = self.tile.instruction, self.tile.shape
+        return one.family, "fill", f"m{m}n{n}", one.acc_dtype
 
     def parameters(self) -> Sequence[Parameter]:
         return [fragment_parameter("C", self.tile.layout("C"), self.tile.storage("C"))]
@@ -56,7 +58,12 @@ class Compute(CudaIntrinsic):
 
     def name_parts(self) -> Sequence[str]:
         one = self.tile.instruction
-        return "mma_sync", self.tile.shape_name, one.in_dtype, one.acc_dtype
+        return (
+            "mma_sync" if one.family == "mma" else one.family,
+            self.tile.shape_name,
+            one.in_dtype,
+            one.acc_dtype,
+        )
 
     def parameters(self) -> Sequence[Parameter]:
         tile = self.tile
@@ -78,7 +85,7 @@ class Compute(CudaIntrinsic):
 
     def implement(self, *buffers: Buffer) -> None:
         tile, one = self.tile, self.tile.instruction
-        with each_lane() as lane:
+        with each_lane(tile.lanes) as lane:
             registers = {
                 operand: _registers(operand.lower(), buffer, lane, tile, operand)
                 for operand, buffer in zip("CAB", buffers, strict=True)
@@ -87,11 +94,27 @@ class Compute(CudaIntrinsic):
                 registers.update({x: _rounded_to_tf32(registers[x]) for x in "AB"})
             for k_repeat, n_repeat in product(range(tile.k_repeats), range(tile.n_repeats)):
                 chosen = []
-                for operand in "CABC":
+                for operand in "CAB":
                     run = per_register(one.dtype(operand))
                     firsts = tile.element_indices(operand, n_repeat, k_repeat)[::run]
-                    chosen += [registers[operand][first // run] for first in firsts]
-                T.evaluate(T.ptx[one.mnemonic](*chosen))
+                    chosen.append([registers[operand][first // run] for first in firsts])
+                _multiply(one, *chosen)
+
+
+def _multiply(one: MatrixInstruction, c: list[Expr], a: list[Expr], b: list[Expr]) -> None:
+    """Emit one instruction, given the registers of its operands."""
+    if isinstance(one, MmaInstruction):
+        T.evaluate(T.ptx[one.mnemonic](*c, *a, *b, *c))
+        return
+    assert isinstance(one, MfmaInstruction)
+    # Each operand is a vector of neighbouring registers; bfloat16 passes as integers.
+    sums, *factors = (x[0].source[span(x[0].indices[0], len(x))] for x in (c, a, b))
+    dtype = "float16" if one.in_dtype == "float16" else "int16"
+    vectors = [viewed_as(dtype, factor) for factor in factors]
+    no_broadcasts = 0, 0, 0  # cbsz, abid and blgp
+    store(
+        sums, tirx.call_llvm_intrin(dtype_of(sums), one.llvm_name, *vectors, sums, *no_broadcasts)
+    )
 
 
 def _rounded_to_tf32(registers: Buffer) -> Buffer:

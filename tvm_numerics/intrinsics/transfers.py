@@ -10,13 +10,14 @@ from tvm.script.ir_builder import tirx as T
 
 from ..descriptions.dtypes import ELEMENT_TYPES
 from ..descriptions.layouts import Layout, Step, doublings, weigh_bits
-from ..descriptions.mma import MmaTile
+from ..descriptions.mma import MmaInstruction, MmaTile
 from ..expressions.script import Buffer, Expr, Window, alias, store
 from .fragments import CudaIntrinsic, each_lane, fragment_parameter, per_register
 from .intrinsic import Parameter
 
 MEMORY_SCOPES = ("shared", "shared.dyn", "global")
 _VECTOR_BITS = 128
+_BANK_ROW_BITS = 1024  # shared memory serves so many at once
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Store(_Transfer):
 
     def name_parts(self) -> Sequence[str]:
         m, n, _ = self.tile.shape
-        return "mma_store", f"m{m}n{n}", *self._variant()
+        return self.tile.instruction.family, "store", f"m{m}n{n}", *self._variant()
 
     def parameters(self) -> Sequence[Parameter]:
         return Parameter("tile", self.layout.shape, self.dtype, self.scope), self._fragment()
@@ -82,11 +83,12 @@ class Load(_Transfer):
     """fragment = memory, by the widest instruction that the layout allows."""
 
     def name_parts(self) -> Sequence[str]:
-        return "mma_load", self.operand.lower(), self.tile.shape_name, *self._variant()
+        family, shape = self.tile.instruction.family, self.tile.shape_name
+        return family, "load", self.operand.lower(), shape, *self._variant()
 
     def parameters(self) -> Sequence[Parameter]:
-        is_wide = self._ldmatrix() or self._run() * self._bits() == _VECTOR_BITS
-        alignment = _VECTOR_BITS // self._bits() if is_wide else 8 if self._bits() == 4 else 1
+        widest = _VECTOR_BITS if self._ldmatrix() else self._vector_bits()
+        alignment = widest // self._bits() or (8 if self._bits() == 4 else 1)
         memory = Parameter("tile", self.layout.shape, self.dtype, self.scope, alignment)
         return self._fragment(), memory
 
@@ -97,15 +99,15 @@ class Load(_Transfer):
         """The steps between the addresses that must fall in different shared-memory banks."""
         if plan := self._ldmatrix():
             return plan.row_steps
-        is_vector = self._run() * self._bits() == _VECTOR_BITS
-        return self.layout.lane_steps[: 3 if is_vector else 4 if self._bits() == 64 else 5]
+        lanes = _BANK_ROW_BITS // max(self._vector_bits(), self._bits(), 32)
+        return self.layout.lane_steps[: len(doublings(1, lanes))]
 
     def implement(self, *buffers: Buffer) -> None:
         fragment, memory = buffers
-        with each_lane() as lane:
+        with each_lane(self.tile.lanes) as lane:
             if plan := self._ldmatrix():
                 self._load_matrices(plan, self._words(fragment, lane), memory, lane)
-            elif self._run() * self._bits() == _VECTOR_BITS:
+            elif self._vector_bits():
                 self._load_vectors(self._words(fragment, lane), memory, lane)
             elif self._bits() == 4:
                 self._load_nibbles(self._words(fragment, lane), memory, lane)
@@ -125,12 +127,20 @@ class Load(_Transfer):
             run *= 2
         return run
 
+    def _vector_bits(self) -> int:
+        """The width of the vectors that a lane loads, or 0. MFMA's runs are short."""
+        bits = min(self._run() * self._bits(), _VECTOR_BITS)
+        return bits if bits >= (_VECTOR_BITS if self._is_nvidias() else 32) else 0
+
+    def _is_nvidias(self) -> bool:
+        return isinstance(self.tile.instruction, MmaInstruction)
+
     def _words(self, fragment: Buffer, lane: Expr) -> Buffer:
         return alias("words", fragment[lane, 0], self.layout.elements * self._bits() // 32)
 
     def _ldmatrix(self) -> _Ldmatrix | None:
         """ldmatrix gives four lanes a 16-byte row, or with .trans gives eight lanes one."""
-        if self.scope == "global" or self._bits() > 32:
+        if self.scope == "global" or self._bits() > 32 or not self._is_nvidias():
             return None
         lanes, elements = self.layout.lane_steps, self.layout.element_steps
         within_word = len(doublings(1, per_register(self.dtype)))
@@ -156,9 +166,11 @@ class Load(_Transfer):
             T.evaluate(T.ptx[mnemonic](*targets, tirx.address_of(memory[start])))
 
     def _load_vectors(self, words: Buffer, memory: Buffer, lane: Expr) -> None:
-        for vector in range(self.layout.elements // self._run()):
-            source = alias("source", memory[self.layout.position(lane, vector * self._run())], 4)
-            store(words[tirx.Ramp(4 * vector, 1, 4)], source[tirx.Ramp(0, 1, 4)])
+        count = self._vector_bits() // 32
+        for first in range(0, int(words.shape[0]), count):
+            position = self.layout.position(lane, first * 32 // self._bits())
+            source = alias("source", memory[position], count)
+            store(words[_neighbours(first, count)], source[_neighbours(0, count)])
 
     def _load_nibbles(self, words: Buffer, memory: Buffer, lane: Expr) -> None:
         """TVM addresses int4 by the 32-bit word that holds it."""
@@ -174,3 +186,30 @@ class Load(_Transfer):
                 nibble = (source[0] >> (col % 8 * 4).astype("uint32")) & tirx.const(15, "uint32")
                 nibbles.append(nibble << tirx.const(4 * i, "uint32"))
             store(words[word], reduce(or_, nibbles))
+
+
+@dataclass(frozen=True)
+class CodeLoad(Load):
+    """The bytes with the MX codes of a packed tile's fragment, from rows that run along K."""
+
+    codes_per_byte: int = 1
+
+    @property
+    def layout(self) -> Layout:
+        def in_bytes(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+            scaled = ((row, col // self.codes_per_byte) for row, col in steps)
+            return tuple(step for step in scaled if any(step))
+
+        elements = super().layout
+        return Layout(in_bytes(elements.lane_steps), in_bytes(elements.element_steps))
+
+    @property
+    def dtype(self) -> str:
+        return "uint8"
+
+    def _variant(self) -> list[str]:
+        return [*super()._variant(), f"x{self.codes_per_byte}"]
+
+
+def _neighbours(first: int, count: int) -> Expr:
+    return tirx.Ramp(first, 1, count) if count > 1 else first

@@ -1,5 +1,6 @@
 """The intrinsics that turn MX codes and their scale into ordinary floats."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from tvm import tirx
 
 from ..descriptions.formats import MxFormat
 from ..expressions.mx_decode import decode
-from ..expressions.script import Expr, Window
+from ..expressions.script import Buffer, Expr, Window, alias, store
 from .intrinsic import Intrinsic, Parameter
 
 UPCAST_DTYPES = ("float16", "bfloat16", "float32")
@@ -52,3 +53,24 @@ class Upcast(Intrinsic):
         scale = buffers[1][0] if self.scaled else tirx.const(self.fmt.scale.one, "uint8")
         byte = buffers[-1][k // self.fmt.codes_per_byte]
         return buffers[0][k], decode(self.fmt, byte, k, scale, self.dtype)
+
+
+class WordUpcast(Upcast):
+    """An upcast that decodes a 32-bit word of codes at a time, into whole registers."""
+
+    def implement(self, *buffers: Buffer) -> None:
+        values, *scale, codes = buffers
+        count = self.count // self.fmt.codes_per_byte // 4
+        words = alias("words", codes[0], count)
+        registers = self._registers([words[i] for i in range(count)], *(s[0] for s in scale))
+        out = values if self.dtype == "float32" else alias("out", values[0], len(registers))
+        for index, register in enumerate(registers):
+            store(out[index], register)
+
+    @abstractmethod
+    def scale_value(self, scale: Expr) -> Expr:
+        """A scale byte as float32."""
+
+    @abstractmethod
+    def _registers(self, words: list[Expr], scale: Expr = None) -> list[Expr]:
+        """The results: float32 values, or pairs of 16-bit ones."""

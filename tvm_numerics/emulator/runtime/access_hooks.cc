@@ -8,9 +8,13 @@
 
 namespace emu {
 
-static void check_volatile_access(const void* address, size_t bytes, Use use) {
+void keep_in_step(const void* address) {
   Region* region = region_at(address);
   if (region && region->owner) step_together();
+}
+
+static void check_volatile_access(const void* address, size_t bytes, Use use) {
+  keep_in_step(address);
   check_access(address, bytes, bytes, use);
 }
 

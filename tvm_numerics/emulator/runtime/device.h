@@ -54,6 +54,8 @@ enum class Use { kRead, kWrite };
 
 // Checks bounds, alignment and races. The compiler inserts this call for plain accesses.
 void check_access(const void* address, size_t bytes, size_t alignment, Use use);
+// Lanes make volatile accesses to shared memory together.
+void keep_in_step(const void* address);
 void check_alignment(const void* address, size_t alignment);
 void checked_copy(void* to, const void* from, size_t bytes, size_t alignment);
 

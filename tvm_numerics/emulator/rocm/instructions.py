@@ -1,0 +1,73 @@
+"""The C++ of each intrinsic that is emulated. `d` is its result, and `s` its operands."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from ...descriptions.dtypes import ELEMENT_TYPES
+from ...descriptions.formats import E2M1, E4M3, E5M2
+from ...descriptions.mfma import MfmaInstruction, mfma_instructions_for
+from ...descriptions.rocm_chips import RocmChip
+from ..errors import EmulationError
+from .retargeting import symbol_of
+
+_STATEMENTS = {
+    r"amdgcn\.workitem\.id\.([xyz])": r"d->words[0] = emu::thread_index().\1;",
+    r"amdgcn\.workgroup\.id\.([xyz])": r"d->words[0] = emu::block_index().\1;",
+    r"amdgcn\.s\.barrier": "emu::sync_live_threads();",
+    r"amdgcn\.wave\.barrier": "emu::sync_warp(emu::converge());",
+    r"amdgcn\.s\.waitcnt": "",
+    r"amdgcn\.perm": "amdgcn::permute(d, s);",
+    r"amdgcn\.mbcnt\.lo": "amdgcn::count_lower_lanes(0, d, s);",
+    r"amdgcn\.mbcnt\.hi": "amdgcn::count_lower_lanes(32, d, s);",
+    r"amdgcn\.ds\.bpermute": (
+        "d->words[0] = emu::shuffle(emu::converge(), s[1].words[0], s[0].words[0] / 4);"
+    ),
+    r"mem(?:cpy|move)\..*": "emu::checked_copy(s[0].pointer, s[1].pointer, s[2].size, 1);",
+    r"memset\..*": "amdgcn::fill(s);",
+}
+_CONVERSION = re.compile(r"llvm\.amdgcn\.cvt\.scalef32\.pk\.(f16|bf16|f32)\.(fp4|fp8|bf8)")
+_SOURCES = {"fp4": E2M1, "fp8": E4M3, "bf8": E5M2}
+
+
+def define_instructions(names: Iterable[str], chip: RocmChip) -> Iterator[str]:
+    """A C function for each intrinsic. Raises EmulationError for one that is not emulated."""
+    for name in names:
+        yield f'extern "C" void {symbol_of(name)}(amdgcn::Slot* d, const amdgcn::Slot* s) {{'
+        yield _body(name, chip)
+        yield "}"
+
+
+def _body(name: str, chip: RocmChip) -> str:
+    for pattern, statement in _STATEMENTS.items():
+        if match := re.fullmatch(r"llvm\." + pattern, name):
+            return match.expand(statement)
+    if match := _CONVERSION.fullmatch(name):
+        element = _SOURCES[match[2]]
+        values = _listed(f"{x:#x}" for x in element.values.view("uint64"))
+        return (
+            f"static const uint64_t values[] = {values};\n"
+            f"amdgcn::convert_scaled(values, {element.bits}, emu::Type::{match[1]}, d, s);"
+        )
+    for one in mfma_instructions_for(chip.name):
+        if one.llvm_name == name:
+            return _mfma(one, chip)
+    raise EmulationError(f"the kernel uses {name}, which is not emulated")
+
+
+def _mfma(one: MfmaInstruction, chip: RocmChip) -> str:
+    lines, fragments = [], []
+    for operand in "ABC":
+        layout = one.layout(operand)
+        positions = (
+            layout.position(lane, i) for lane in range(layout.lanes) for i in range(layout.elements)
+        )
+        offsets = _listed(row * layout.shape[1] + col for row, col in positions)
+        lines.append(f"static const uint16_t {operand}[] = {offsets};")
+        kind = f"emu::Type::{ELEMENT_TYPES[one.dtype(operand)].ptx}"
+        fragments.append(_listed([kind, layout.elements, operand]))
+    fields = _listed([one.m, one.n, one.k, int(chip.mfma_flushes_subnormals), *fragments])
+    return "\n".join([*lines, f"amdgcn::mfma({fields}, d, s);"])
+
+
+def _listed(values: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, values)) + "}"
