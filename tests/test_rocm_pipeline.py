@@ -8,13 +8,14 @@ import tvm
 from mx_support import small_weights
 from rocm_support import linked, rocm, scheduled_matmul
 from support import poisoned, small_integers
+from test_docs import run_first_example
 from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 from tvm.support import rocm as rocm_tools
 
 import tvm_numerics as tn
-from tvm_numerics.expressions.script import store
+from tvm_numerics.expressions.script import alias, store
 
 
 def half_matmul(chip="gfx942", **options):
@@ -36,6 +37,10 @@ def copy(x, y, i):
     store(y[i], x[i])
 
 
+def test_the_manuals_example():
+    assert (run_first_example("docs/rocm.md")["y"] == 96).all()
+
+
 def test_a_real_code_object_is_linked():
     built = linked(half_matmul(), rocm())
     with pytest.raises(UnicodeDecodeError) as binary:  # TVM offers the bytes only as a string
@@ -50,11 +55,11 @@ def test_a_real_code_object_is_linked():
 
 @pytest.mark.parametrize(
     ("m", "dtype", "weight"),
-    [(5, "float16", None), ("m", "bfloat16", "mxfp4"), (1, "bfloat16", "mxfp8_e4m3")],
+    [(5, "float16", None), (19, "bfloat16", "mxfp4"), (1, "bfloat16", "mxfp8_e4m3")],
 )
 def test_ragged_matmuls(m, dtype, weight):
-    random, rows = np.random.default_rng(0), 19 if m == "m" else m
-    a, c = small_integers(random, (rows, 96), dtype), poisoned((rows, 37), dtype)
+    random = np.random.default_rng(0)
+    a, c = small_integers(random, (m, 96), dtype), poisoned((m, 37), dtype)
     *stored, w = (
         small_weights(random, weight, (37, 96))
         if weight
@@ -121,6 +126,22 @@ def multiply_in_half_a_wavefront(x, y, i):
 def test_other_reports(body, message):
     with pytest.raises(tn.EmulationError, match=message):
         tn.emulate(kernel(body), rocm())(np.ones(64, "float32"), np.ones(64, "float32"))
+
+
+def test_views_finer_than_their_array():
+    def reverse_bytes(x, y, i):
+        words = T.alloc_buffer((64,), "uint32", scope="shared")
+        with T.If(i == 0), T.Then(), T.serial(64) as j:
+            store(words[j], x[j])
+        T.evaluate(T.tvm_storage_sync("shared.dyn"))
+        source, target = alias("in", words[63 - i], 4, "uint8"), alias("out", y[i], 4, "uint8")
+        for byte in range(4):
+            store(target[byte], source[3 - byte])
+
+    x, y = np.arange(256, dtype="uint8"), np.zeros(256, "uint8")
+    emulation = tn.emulate(kernel(reverse_bytes, "uint32"), rocm())
+    emulation(x.view("uint32"), y.view("uint32"))
+    np.testing.assert_array_equal(y, x[::-1])
 
 
 def test_the_permutes_selectors():

@@ -1,7 +1,6 @@
 #include "amdgcn.h"
 
 #include <cmath>
-#include <cstring>
 #include <vector>
 
 #include "../runtime/memory.h"
@@ -50,7 +49,9 @@ void multiply_fragments(void* const* operands) {
 
 void mfma(const Mfma& instruction, Slot* d, const Slot* s) {
   static const emu::Collective kMultiply = {"v_mfma", true, multiply_fragments};
-  if (s[3].size || s[4].size || s[5].size) emu::fail("v_mfma's cbsz, abid and blgp are not emulated");
+  if (s[3].words[0] || s[4].words[0] || s[5].words[0]) {
+    emu::fail("v_mfma's cbsz, abid and blgp are not emulated");
+  }
   MfmaOperands own = {&instruction, d, s};
   emu::perform(kMultiply, emu::kAllLanes, &own);
 }
@@ -72,22 +73,17 @@ void permute(Slot* d, const Slot* s) {
 void convert_scaled(const uint64_t* values, unsigned bits, Type type, Slot* d, const Slot* s) {
   int exponent = int(s[1].words[0] >> 23 & 0xFF) - 127;
   unsigned first = 2 * (s[2].words[0] & (16 / bits - 1));
-  d->size = 0;
+  d->both = 0;
   for (unsigned i = 0; i < 2; ++i) {
     unsigned code = s[0].words[0] >> (first + i) * bits & ((1 << bits) - 1);
     double value = std::ldexp(emu::pun<double>(values[code]), exponent);
-    d->size |= emu::encode(type, value) << i * emu::bits_of(type);
+    d->both |= emu::encode(type, value) << i * emu::bits_of(type);
   }
 }
 
 void count_lower_lanes(unsigned first_lane, Slot* d, const Slot* s) {
   uint32_t lower = ((uint64_t{1} << emu::lane_index()) - 1) >> first_lane;
   d->words[0] = s[1].words[0] + __builtin_popcount(s[0].words[0] & lower);
-}
-
-void fill(const Slot* s) {
-  emu::check_access(s[0].pointer, s[2].size, 1, emu::Use::kWrite);
-  std::memset(s[0].pointer, s[1].words[0], s[2].size);
 }
 
 void adopt_lds(const char* name, void* data, size_t bytes) {

@@ -9,8 +9,7 @@ namespace amdgcn {
 // An operand or a result, as retargeting.py lays it out.
 union Slot {
   uint32_t words[32];
-  void* pointer;
-  size_t size;
+  uint64_t both;  // the first two
 };
 
 struct Mfma {
@@ -24,7 +23,6 @@ void permute(Slot* d, const Slot* s);
 // `values` has the bits of each code's value as a double.
 void convert_scaled(const uint64_t* values, unsigned bits, emu::Type type, Slot* d, const Slot* s);
 void count_lower_lanes(unsigned first_lane, Slot* d, const Slot* s);
-void fill(const Slot* s);
 // Has the runtime check an array that the launcher placed.
 void adopt_lds(const char* name, void* data, size_t bytes);
 

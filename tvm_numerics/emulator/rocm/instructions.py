@@ -11,19 +11,17 @@ from ..errors import EmulationError
 from .retargeting import symbol_of
 
 _STATEMENTS = {
-    r"amdgcn\.workitem\.id\.([xyz])": r"d->words[0] = emu::thread_index().\1;",
-    r"amdgcn\.workgroup\.id\.([xyz])": r"d->words[0] = emu::block_index().\1;",
-    r"amdgcn\.s\.barrier": "emu::sync_live_threads();",
-    r"amdgcn\.wave\.barrier": "emu::sync_warp(emu::converge());",
-    r"amdgcn\.s\.waitcnt": "",
-    r"amdgcn\.perm": "amdgcn::permute(d, s);",
-    r"amdgcn\.mbcnt\.lo": "amdgcn::count_lower_lanes(0, d, s);",
-    r"amdgcn\.mbcnt\.hi": "amdgcn::count_lower_lanes(32, d, s);",
-    r"amdgcn\.ds\.bpermute": (
+    r"workitem\.id\.([xyz])": r"d->words[0] = emu::thread_index().\1;",
+    r"workgroup\.id\.([xyz])": r"d->words[0] = emu::block_index().\1;",
+    r"s\.barrier": "emu::sync_live_threads();",
+    r"wave\.barrier": "emu::sync_warp(emu::converge());",
+    r"s\.waitcnt": "",
+    r"perm": "amdgcn::permute(d, s);",
+    r"mbcnt\.lo": "amdgcn::count_lower_lanes(0, d, s);",
+    r"mbcnt\.hi": "amdgcn::count_lower_lanes(32, d, s);",
+    r"ds\.bpermute": (
         "d->words[0] = emu::shuffle(emu::converge(), s[1].words[0], s[0].words[0] / 4);"
     ),
-    r"mem(?:cpy|move)\..*": "emu::checked_copy(s[0].pointer, s[1].pointer, s[2].size, 1);",
-    r"memset\..*": "amdgcn::fill(s);",
 }
 _CONVERSION = re.compile(r"llvm\.amdgcn\.cvt\.scalef32\.pk\.(f16|bf16|f32)\.(fp4|fp8|bf8)")
 _SOURCES = {"fp4": E2M1, "fp8": E4M3, "bf8": E5M2}
@@ -39,7 +37,7 @@ def define_instructions(names: Iterable[str], chip: RocmChip) -> Iterator[str]:
 
 def _body(name: str, chip: RocmChip) -> str:
     for pattern, statement in _STATEMENTS.items():
-        if match := re.fullmatch(r"llvm\." + pattern, name):
+        if match := re.fullmatch(r"llvm\.amdgcn\." + pattern, name):
             return match.expand(statement)
     if match := _CONVERSION.fullmatch(name):
         element = _SOURCES[match[2]]

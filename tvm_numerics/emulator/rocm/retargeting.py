@@ -12,11 +12,8 @@ _NAME = r'(?:[-\w.$]+|"[^"]*")'
 _TYPE = r"(?:<\d+ x \w+>|\[\d+ x .+\]|\w+)"
 _KERNEL = re.compile(rf"^define .*amdgpu_kernel void @({_NAME})\((.*)\).*\{{$", re.M)
 _SHARED_ARRAY = re.compile(rf"^(@{_NAME}) = .*addrspace\(3\) global ({_TYPE}) .*$", re.M)
-# AMD's instructions, and the copies that LLVM makes of loops.
 _INSTRUCTION = re.compile(
-    r"^declare (?:.* )??(<\d+ x \w+>|\w+) "
-    r"@(llvm\.(?:amdgcn|memcpy|memmove|memset)\.[\w.]+)\((.*)\)",
-    re.M,
+    r"^declare (?:.* )??(<\d+ x \w+>|\w+) @(llvm\.amdgcn\.[\w.]+)\((.*)\)", re.M
 )
 _ACCESS = re.compile(
     rf"^  (?:%{_NAME} = )?(?P<verb>load|store|atomicrmw) (?P<volatile>volatile )?"
