@@ -8,13 +8,13 @@ from ..descriptions.formats import E2M1, E4M3, SCALE_BIAS
 from ..expressions import cuda_decode
 from ..expressions.cuda_decode import ptx
 from ..expressions.script import Expr
-from .upcast import WordUpcast
+from .upcast import RegisterUpcast
 
 MODEST_SCALES = 128  # every block of mxfp4 whose values stay below 8 has a smaller scale byte
 
 
 @dataclass(frozen=True)
-class CudaUpcast(WordUpcast):
+class CudaUpcast(RegisterUpcast):
     """`has_fp8_cvt` allows what sm_89 brought.
 
     With `modest`, the caller promises an E8M0 scale byte below MODEST_SCALES, which spares E2M1

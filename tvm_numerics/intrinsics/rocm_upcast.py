@@ -9,11 +9,11 @@ from ..descriptions.formats import E8M0
 from ..expressions import rocm_decode
 from ..expressions.llvm_vectors import bound
 from ..expressions.script import Expr
-from .upcast import WordUpcast
+from .upcast import RegisterUpcast
 
 
 @dataclass(frozen=True)
-class RocmUpcast(WordUpcast):
+class RocmUpcast(RegisterUpcast):
     """To float16 or bfloat16. `has_scaled_cvt` allows what gfx950 brought.
 
     With `fast_math`, E8M0's NaN gets no special care, and nothing else changes.

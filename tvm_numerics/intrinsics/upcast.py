@@ -55,7 +55,7 @@ class Upcast(Intrinsic):
         return buffers[0][k], decode(self.fmt, byte, k, scale, self.dtype)
 
 
-class WordUpcast(Upcast):
+class RegisterUpcast(Upcast):
     """An upcast that decodes a 32-bit word of codes at a time, into whole registers."""
 
     def implement(self, *buffers: Buffer) -> None:
