@@ -1,11 +1,12 @@
 """MX-quantised tensors: in numpy, in checkpoints and in TVM functions."""
 
-from .checkpoints import load
+from .checkpoints import Checkpoint, load
 from .functions import dequantize_element, dequantize_func, dequantize_tensor, quantize_func
 from .quantizer import quantize
 from .tensor import MxTensor
 
 __all__ = [
+    "Checkpoint",
     "MxTensor",
     "dequantize_element",
     "dequantize_func",

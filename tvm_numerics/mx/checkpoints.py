@@ -1,12 +1,15 @@
-"""Finds one quantised tensor in a checkpoint."""
+"""Finds tensors in a checkpoint."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ..descriptions.formats import find_format
 from . import gguf_files, safetensors_files
+from .errors import missing_tensor
 from .tensor import MxTensor
 
 
@@ -21,13 +24,7 @@ def load(path: str | os.PathLike[str], tensor_name: str, format: str | None = No
     if not isinstance(tensor_name, str):
         raise TypeError(f"tensor_name must be a string, not {type(tensor_name).__name__}")
     path = Path(path)
-    if not path.exists():
-        raise FileNotFoundError(f"path={str(path)!r} does not exist")
-    files = sorted(path.glob("*.safetensors")) or sorted(path.glob("*.gguf")) or [path]
-    if files[0].is_dir():
-        raise FileNotFoundError(f"path={str(path)!r} holds no .safetensors or .gguf file")
-    with files[0].open("rb") as file:
-        is_gguf = file.read(4) == b"GGUF" or files[0].suffix == ".gguf"
+    files, is_gguf = _files_of(path)
     if is_gguf:
         tensor = gguf_files.read(path, files, tensor_name)
     else:
@@ -35,3 +32,43 @@ def load(path: str | os.PathLike[str], tensor_name: str, format: str | None = No
     if format not in (None, tensor.format):
         raise ValueError(f"format={format!r}, but {tensor_name!r} in {path} is {tensor.format}")
     return tensor
+
+
+class Checkpoint(Mapping[str, Any]):
+    """All that a checkpoint holds, each tensor read when it is asked for.
+
+    A quantised tensor is one `MxTensor`, under the name that its float weights would have. The
+    others are numpy arrays.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        files, is_gguf = _files_of(self._path)
+        self._readers = (
+            gguf_files.readers(files) if is_gguf else safetensors_files.readers(self._path, files)
+        )
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._readers:
+            raise missing_tensor(name, self._path, self._readers)
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+def _files_of(path: Path) -> tuple[list[Path], bool]:
+    """A checkpoint's files, and whether they are GGUF."""
+    if not path.exists():
+        raise FileNotFoundError(f"path={str(path)!r} does not exist")
+    files = sorted(path.glob("*.safetensors")) or sorted(path.glob("*.gguf")) or [path]
+    if files[0].is_dir():
+        raise FileNotFoundError(f"path={str(path)!r} holds no .safetensors or .gguf file")
+    with files[0].open("rb") as file:
+        return files, file.read(4) == b"GGUF" or files[0].suffix == ".gguf"

@@ -1,6 +1,9 @@
 """MXFP4 tensors in GGUF files."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,24 +15,42 @@ _FORMAT = FORMATS["mxfp4"]
 
 
 def read(path: Path, files: list[Path], name: str) -> MxTensor:
-    """The tensor, from whichever of `files` has it. The library maps a file without reading it."""
+    """The tensor, from whichever of `files` has it."""
+    names = []
+    for file, tensor in _tensors(files):
+        if tensor.name not in (name, f"{name}.weight"):
+            names.append(tensor.name)
+        elif (kind := tensor.tensor_type.name) == "MXFP4":
+            return _from_blocks(np.asarray(tensor.data))
+        else:
+            raise ValueError(f"{name!r} in {file} has type {kind}; accepted: MXFP4")
+    raise missing_tensor(name, path, names)
+
+
+def readers(files: list[Path]) -> dict[str, Callable[[], Any]]:
+    """A function that reads each tensor. GGUF's own quantised types come as float32."""
+    return {tensor.name: partial(_values, tensor) for _, tensor in _tensors(files)}
+
+
+def _tensors(files: list[Path]) -> Iterator[tuple[Path, Any]]:
+    """The library maps a file without reading it."""
     import gguf  # slow to import, and rarely needed
 
-    names = []
     for file in files:
         try:
             tensors = gguf.GGUFReader(file).tensors
         except (ValueError, IndexError, OverflowError) as error:
             raise unreadable(file, "GGUF", error) from error
-        for tensor in tensors:
-            if tensor.name not in (name, f"{name}.weight"):
-                names.append(tensor.name)
-            elif tensor.tensor_type == gguf.GGMLQuantizationType.MXFP4:
-                return _from_blocks(np.asarray(tensor.data))
-            else:
-                kind = tensor.tensor_type.name
-                raise ValueError(f"{name!r} in {file} has type {kind}; accepted: MXFP4")
-    raise missing_tensor(name, path, names)
+        yield from ((file, tensor) for tensor in tensors)
+
+
+def _values(tensor: Any) -> Any:
+    import gguf
+
+    data = np.asarray(tensor.data)
+    if tensor.tensor_type.name == "MXFP4":
+        return _from_blocks(data)
+    return gguf.dequantize(data, tensor.tensor_type) if data.dtype == np.uint8 else data.copy()
 
 
 def _from_blocks(rows: np.ndarray) -> MxTensor:

@@ -1,12 +1,17 @@
 """Quantised tensors in safetensors files, as gpt-oss, compressed-tensors and MLX store them."""
 
+from __future__ import annotations
+
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (gives numpy the name "bfloat16")
 import numpy as np
 import safetensors
 
@@ -46,21 +51,38 @@ _MLX_MODES = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4"}
 
 def read(path: Path, files: list[Path], name: str, format: str | None) -> MxTensor:
     """The tensor, from whichever of `files` have its parts."""
+    return _read(_Shards(path, files), files[0].parent, name, format)
+
+
+def readers(path: Path, files: list[Path]) -> dict[str, Callable[[], Any]]:
+    """A function that reads each tensor. The parts of a quantised one count as one."""
     shards = _Shards(path, files)
+    found: dict[str, Callable[[], Any]] = {x: partial(shards.array, x) for x in shards.files}
+    for name, layout in product(shards.files, _LAYOUTS):
+        stem = name.removesuffix(layout.codes)
+        if stem != name and stem + layout.scales in shards.files:
+            for suffix in (layout.codes, layout.scales, layout.inverse_tensor_scale):
+                found.pop(f"{stem}{suffix}", None)
+            whole = stem + ".weight" * (layout.family != _GPT_OSS)
+            found[whole] = partial(_read, shards, files[0].parent, name, None)
+    return found
+
+
+def _read(shards: _Shards, folder: Path, name: str, format: str | None) -> MxTensor:
     layout, stem = _find(shards, name)
     codes, scales = (shards.bytes(stem + suffix) for suffix in (layout.codes, layout.scales))
     tensor_scale, found = None, layout.format
     if layout.family == _GPT_OSS and codes.ndim > 1:  # each block has an axis of its own
         codes = codes.reshape(*codes.shape[:-2], codes.shape[-2] * codes.shape[-1])
     elif layout.family == _MLX:
-        found = _mlx_format(files[0].parent, stem) or format or found
+        found = _mlx_format(folder, stem) or format or found
         tensor_scale = np.ones(1, np.float32) if found == "nvfp4" else None
     elif layout.inverse_tensor_scale:
-        tensor_scale = 1 / shards.floats(stem + layout.inverse_tensor_scale).ravel()
+        tensor_scale = 1 / shards.array(stem + layout.inverse_tensor_scale).astype("f").ravel()
     try:
         return MxTensor(found, codes, scales, tensor_scale)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{stem!r} in {path}, read as {layout.family}: {error}") from None
+        raise ValueError(f"{stem!r} in {shards.path}, read as {layout.family}: {error}") from None
 
 
 class _Shards:
@@ -82,14 +104,15 @@ class _Shards:
         with _opened(self._file(name)) as tensors:
             return str(tensors.get_slice(name).get_dtype())
 
-    def floats(self, name: str) -> np.ndarray:
+    def array(self, name: str) -> np.ndarray:
+        if (dtype := self.dtype(name)).startswith(("F8", "F6", "F4")):
+            raise ValueError(f"{name!r} in {self.path} is {dtype}, and has no MX scales")
         with _opened(self._file(name)) as tensors:
-            return np.asarray(tensors.get_tensor(name), np.float32)
+            return np.asarray(tensors.get_tensor(name))
 
     def bytes(self, name: str) -> np.ndarray:
         if not self.dtype(name).startswith("F8"):
-            with _opened(self._file(name)) as tensors:
-                return np.atleast_1d(tensors.get_tensor(name)).view(np.uint8)
+            return np.atleast_1d(self.array(name)).view(np.uint8)
         # The library has checked the header, but cannot make a numpy array of float8.
         with self._file(name).open("rb") as file:
             entry = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))[name]

@@ -10,6 +10,7 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 from ..expressions.script import Expr
+from .graph import without_transposes
 
 _FLOAT32_SUMS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _FUSES_WITH_EPILOGUES = {"op_pattern": 4}  # kOutEWiseFusable, in TVM's OpPatternKind
@@ -27,22 +28,6 @@ def legalize_operators() -> Any:
     )
 
 
-def producer(builder: Any, value: Any, op_name: str) -> Any:
-    """The call that made a value, if it is one of the named operator."""
-    bound = builder.lookup_binding(value) if isinstance(value, relax.Var) else value
-    is_wanted = isinstance(bound, tvm.ir.Call) and getattr(bound.op, "name", None) == op_name
-    return bound if is_wanted else None
-
-
-def without_transposes(builder: Any, value: Any) -> tuple[Any, list[int]]:
-    """The tensor behind a chain of `permute_dims`, and its axis for each axis of `value`."""
-    order = list(range(value.ty.ndim))
-    while (call := producer(builder, value, "relax.permute_dims")) is not None:
-        axes = range(len(order))[::-1] if call.attrs.axes is None else call.attrs.axes
-        value, order = call.args[0], [int(axes[axis]) % len(order) for axis in order]
-    return value, order
-
-
 def sum_of_products(
     shape: Sequence[Expr],
     depth: Expr,
@@ -50,7 +35,7 @@ def sum_of_products(
     dtype: str,
 ) -> Callable[..., Expr]:
     """A reader of the sums over K of `factors(position, k)`, kept wide enough for `dtype`."""
-    wide = _sum_dtype(dtype)
+    wide = sum_dtype(dtype)
     if isinstance(depth, tirx.IntImm) and int(depth) == 0:  # TVM would never run the init
         return lambda *at: tirx.const(0, wide)
     k = te.reduce_axis((0, depth), "k")
@@ -69,7 +54,8 @@ def call_fusable(builder: Any, compute: Callable[..., Any], *arguments: Any, nam
     )
 
 
-def _sum_dtype(dtype: str) -> str:
+def sum_dtype(dtype: str) -> str:
+    """The type in which to sum for a result of `dtype`."""
     return "float32" if dtype in _FLOAT32_SUMS else dtype
 
 
@@ -106,7 +92,7 @@ def _einsum(builder: Any, call: Any) -> Any:
     (operands,), dtype = call.args, str(call.ty.dtype)
 
     def compute(*tensors: Any) -> Any:
-        widened = (topi.cast(tensor, _sum_dtype(dtype)) for tensor in tensors)
+        widened = (topi.cast(tensor, sum_dtype(dtype)) for tensor in tensors)
         return topi.cast(topi.einsum(call.attrs.subscripts, *widened), dtype)
 
     fields = (builder.normalize(operands[i]) for i in range(len(operands.ty.fields)))

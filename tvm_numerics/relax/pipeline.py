@@ -1,14 +1,22 @@
 """`relax_pipeline="numerics"`: a model as fused PrimFuncs, and the VM code that calls them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 from tvm.relax import transform
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
 
+from ..intrinsics.fragments import PIPELINE_GUARD
 from ..schedules.problem import ALLOW_TF32
 from ..targets import as_target
+from .attention import split_attention
 from .matmuls import legalize_operators
+from .reshapes import unflatten_matmuls
+
+_GUARD = "numerics_pipeline_guard"
 
 
 def lower_to_functions(mod: Any, target: Any) -> Any:
@@ -23,6 +31,8 @@ def lower_to_functions(mod: Any, target: Any) -> Any:
         *relax.pipeline.library_dispatch_passes(target),
         transform.ConvertToDataflow(),
         transform.CanonicalizeBindings(),
+        _module_pass(unflatten_matmuls),
+        _module_pass(split_attention),
         legalize_operators(),
         transform.AnnotateTIROpPattern(),
         transform.FoldConstant(),
@@ -32,7 +42,7 @@ def lower_to_functions(mod: Any, target: Any) -> Any:
     ]
     with target:
         lowered = tvm.transform.Sequential(passes)(mod)
-    if mod.get_attr(ALLOW_TF32):
+    if mod.attrs.get(ALLOW_TF32):
         for name, func in lowered.functions_items():
             if isinstance(func, tirx.PrimFunc):
                 lowered[name] = func.with_attr(ALLOW_TF32, True)
@@ -51,6 +61,22 @@ def relax_pipeline() -> Any:
             *relax.backend.gpu_generic.dataflow_lower_passes(target),
             *relax.pipeline.finalize_passes(target),
         ]
-        return tvm.transform.Sequential(passes)(lower_to_functions(mod, target))
+        mod = tvm.transform.Sequential(passes)(lower_to_functions(mod, target))
+        mod[_GUARD] = _guard()
+        return mod
 
     return numerics
+
+
+def _guard() -> Any:
+    """An empty function at which other TIR pipelines stop: they would schedule no matmul."""
+    with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
+        T.sblock_attr({PIPELINE_GUARD: []})
+        T.evaluate(0)
+    return builder.get().with_attr({"global_symbol": _GUARD, "tirx.is_scheduled": True})
+
+
+def _module_pass(rewrite: Callable[[Any], Any]) -> Any:
+    return tvm.transform.module_pass(
+        lambda mod, _context: rewrite(mod), opt_level=0, name=rewrite.__name__
+    )
