@@ -1,5 +1,6 @@
 """Tuning with real worker processes: faulty candidates, a tracker, and MetaSchedule's own loop."""
 
+import signal
 import sys
 import time
 from contextlib import ExitStack, closing
@@ -8,7 +9,7 @@ from tempfile import mkdtemp
 
 import pytest
 import tvm
-from tuning_support import outcomes
+from tuning_support import outcomes, pretend
 from tvm import relax, tirx
 from tvm.rpc.server import Server
 from tvm.rpc.tracker import Tracker
@@ -17,13 +18,13 @@ from tvm.s_tir import meta_schedule as ms
 import tvm_numerics as tn
 from tvm_numerics.schedules.records import FAILED_SECONDS
 from tvm_numerics.tuning import measuring
-from tvm_numerics.tuning.measuring import Bench
+from tvm_numerics.tuning.measuring import Bench, DevicesLost
 from tvm_numerics.tuning.problems import spaces_in
 
 TARGET = tn.native_target()
 FUNC = tn.matmul(1, 8, 32, "bfloat16", rounding=tn.RoundingMode.RS)  # takes a seed and an offset
 FAULTS = {
-    "crash": tirx.call_extern("int32", "raise", 9),
+    "crash": tirx.call_extern("int32", "raise", int(signal.SIGSEGV)),
     "hang": tirx.call_extern("int32", "sleep", 1000),
     "no output": tirx.const(0),
     "no build": tirx.Var("undefined", "int32"),
@@ -88,10 +89,21 @@ def test_a_tracker_with_two_servers(monkeypatch, tmp_path):
             if rpc.count_num_servers() == 2:
                 break
             time.sleep(0.1)
-        sabotage(monkeypatch, [None, "no output", "crash"])
+        sabotage(monkeypatch, [None, "crash", "no output", "crash"])
         database = tn.tune(FUNC, TARGET, 6, tmp_path, rpc=rpc, workers=1)
-    assert failures(database) == [False] * 4 + [True] * 2
+        assert rpc.count_num_servers() == 2
+    assert failures(database) == [False] * 3 + [True] * 3
     assert (tmp_path / "a").exists() and (tmp_path / "b").exists()
+
+
+def test_losing_the_last_server_ends_the_run_and_blames_no_candidate(monkeypatch, tmp_path):
+    def serverless(*_):
+        raise DevicesLost("no server")
+
+    pretend(monkeypatch, serverless)
+    with pytest.raises(ConnectionError, match="no server"):
+        tn.tune(FUNC, TARGET, 4, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def noting_sessions(path):

@@ -27,7 +27,12 @@ TIMEOUT_SECONDS = 120
 _MOST_WORKERS = 16
 _REMOTE_REPEATS = 15
 _FLUSHED_BYTES = 64 << 20  # copied on a remote device before each timed call, to empty its caches
+_CRASH_GUARD = Path(__file__).with_name("crash_guard.cc")
 Offsets = Sequence[np.ndarray] | None
+
+
+class DevicesLost(ConnectionError):
+    """The tracker or its last server has gone, which is no candidate's failure."""
 
 
 class Bench:
@@ -58,9 +63,10 @@ class Bench:
 
     def build(self, mod: Any, folder: str) -> str:
         """Compile a module into a folder, and return the file's path."""
-        # A remote machine links the archive itself.
-        path = str(Path(folder, "candidate.so" if self._rpc is None else "candidate.tar"))
-        self.builders.call(TIMEOUT_SECONDS, _build, mod, self.target, path)
+        path, addons = str(Path(folder, "candidate.so")), []
+        if self._rpc is not None:  # a remote machine links the archive itself
+            path, addons = str(Path(folder, "candidate.tar")), [str(_CRASH_GUARD)]
+        self.builders.call(TIMEOUT_SECONDS, _build, mod, self.target, path, addons)
         return path
 
     def expect(self, space: Space, untuned: Any) -> Expected:
@@ -96,8 +102,8 @@ def _patience(best: float) -> float:
     return min(TIMEOUT_SECONDS, 15 + 5000 * best)
 
 
-def _build(mod: Any, target: Any, path: str) -> None:
-    tvm.tirx.build(mod, target, "numerics").export_library(path)
+def _build(mod: Any, target: Any, path: str, addons: list[str]) -> None:
+    tvm.tirx.build(mod, target, "numerics").export_library(path, addons=addons)
 
 
 @lru_cache(maxsize=3)  # trials of a few problems are under way at a time
@@ -131,6 +137,10 @@ def _measure(
 def _measure_remotely(
     rpc: Any, path: str, device_type: str, samples: tuple[Sample, ...], offsets: Offsets
 ) -> tuple[float, np.ndarray]:
+    try:
+        rpc.count_num_servers(allow_missing=False)
+    except ValueError as error:
+        raise DevicesLost(str(error)) from None
     try:
         return _in_session(rpc.connect_server(), path, device_type, samples, offsets)
     except Exception as error:  # its traceback would keep the session, and so the server, taken

@@ -14,7 +14,7 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from ..schedules.records import FAILED_SECONDS
-from .measuring import TIMEOUT_SECONDS, Bench
+from .measuring import TIMEOUT_SECONDS, Bench, DevicesLost
 from .reference import Expected
 from .search import Search
 from .space import Candidate, survey
@@ -78,7 +78,8 @@ class _Scheduler:
             for job in done:
                 if job in self.surveys:
                     self.surveys.pop(job).add_survey(job.result())
-                elif job.exception() is None and isinstance(trial := job.result(), Trial):
+                elif job not in self.expected.values():
+                    trial = job.result()
                     trial.search.report(trial.candidate, trial.seconds, trial.error)
                     yield trial
             # A CPU is timed while nothing builds, so there the builds go in batches.
@@ -129,6 +130,8 @@ class _Scheduler:
                 seconds = self.bench.checked_seconds(
                     path, search.space, expected, search.best_seconds
                 )
+        except DevicesLost:
+            raise
         except Exception as error:  # whatever a candidate does, the search goes on
             return Trial(search, candidate, trace, error=f"{type(error).__name__}: {error}")
         return Trial(search, candidate, trace, seconds)
