@@ -248,6 +248,7 @@ def test_torch_tensors_go_in_and_come_out(place):
         y = model(x.copy_(given), *parameters)
     found = torch.from_dlpack(y).cpu().double().numpy()
     np.testing.assert_array_equal(found, mlp_reference(values.astype("bfloat16"), weights))
+    assert isinstance(y, torch.Tensor)
 
 
 def test_the_pipeline_is_known_before_the_package_is_imported():
