@@ -47,8 +47,10 @@ def _unless_empty(func: Any) -> Any:
     sizes = [prod(buffer.shape) for buffer in func.params if buffer in written]
     if not sizes or any(isinstance(size, int | tirx.IntImm) for size in sizes):
         return func
-    root, has_results = func.body.block, tirx.any(*(size > 0 for size in sizes))
-    root = changed_block(root, body=tirx.IfThenElse(has_results, root.body, None))
+    # A loop that runs once or never, since TVM places no barriers inside a condition.
+    root, once = func.body.block, tirx.Var("once", "int32")
+    count = tirx.any(*(size > 0 for size in sizes)).astype("int32")
+    root = changed_block(root, body=tirx.For(once, 0, count, tirx.ForKind.SERIAL, root.body))
     return func.with_body(s_tir.SBlockRealize([], True, root))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tvm
 from support import DEVICES, SM80, SM90, cuda_source, mx_values, poisoned, small_integers, target_of
-from tvm import te, tirx
+from tvm import te, tirx, topi
 
 import tvm_numerics as tn
 from tvm_numerics.emulator.device import Device
@@ -123,10 +123,9 @@ def test_ranges_that_cannot_occur_are_left_out(device, target):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_general_schedule_launches_nothing_for_no_rows(device):
-    x, r = te.placeholder((tirx.Var("m", "int64"), 64), "float32"), te.reduce_axis((0, 64))
-    func = te.create_prim_func([x, te.compute(x.shape[:1], lambda i: te.sum(x[i, r], r))])
-    kernel = compiled(func, target_of(device), device)
+    x = te.placeholder((tirx.Var("m", "int64"), 64), "float32")
+    kernel = compiled(te.create_prim_func([x, topi.nn.softmax(x)]), target_of(device), device)
     for m in (0, 3):
-        y = poisoned((m,), "float32")
+        y = poisoned((m, 64), "float32")
         kernel(np.ones((m, 64), "float32"), y)
-        assert y.tolist() == [64] * m
+        np.testing.assert_allclose(y, np.full((m, 64), 1 / 64), rtol=1e-6)
