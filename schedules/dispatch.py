@@ -46,7 +46,8 @@ class DynamicRows:
         other = (self.matmul.b if self.side == "a" else self.matmul.a).rows.size
         pattern = tvm.sym.Analyzer().modular_set(self.axis.extent)
         fewest = pattern.base or pattern.coeff
-        return [x for x in _BOUNDS[target.kind.name] if fewest <= x < (other or x + 1)]
+        listed = _BOUNDS.get(target.kind.name, ())
+        return [x for x in listed if fewest <= x < (other or x + 1)]
 
     def fixed_at(self, size: int) -> Matmul:
         """The static problem of so many rows. It serves to choose a kernel, not to build one."""

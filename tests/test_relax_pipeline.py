@@ -131,6 +131,18 @@ def test_attention_with_grouped_heads_and_a_bias(place, mask):
     np.testing.assert_allclose(compile_model(mod, place)(*arrays), expected, atol=4e-3)
 
 
+@pytest.mark.parametrize("place", ON_HARDWARE)
+def test_whole_powers_of_negative_numbers(place):
+    exponents, x = (2, 3, -1, -5), np.float32([-2, -0.5, 4])
+    mod = function_of(
+        lambda x: op.concat([op.power(x, relax.const(n, "float32")) for n in exponents]),
+        ((3,), "float32"),
+    )
+    assert "pow(" not in lower_to_functions(mod, SM90).script()
+    expected = np.concatenate([x.astype(float) ** n for n in exponents])
+    np.testing.assert_allclose(compile_model(mod, place)(x), expected, rtol=1e-6)
+
+
 def test_float32_stays_off_tensor_cores_unless_allowed():
     mod = function_of(op.matmul, ((64, 64), "float32"), ((64, 64), "float32"))
     assert "tf32" in kernels_of(mod, SM90)["matmul"].reason

@@ -14,6 +14,7 @@ from ..schedules.problem import ALLOW_TF32
 from ..targets import as_target
 from .attention import split_attention
 from .matmuls import legalize_operators
+from .powers import expand_powers
 from .reshapes import unflatten_matmuls
 
 _GUARD = "numerics_pipeline_guard"
@@ -31,8 +32,7 @@ def lower_to_functions(mod: Any, target: Any) -> Any:
         *relax.pipeline.library_dispatch_passes(target),
         transform.ConvertToDataflow(),
         transform.CanonicalizeBindings(),
-        _module_pass(unflatten_matmuls),
-        _module_pass(split_attention),
+        *map(_module_pass, (unflatten_matmuls, split_attention, expand_powers)),
         legalize_operators(),
         transform.AnnotateTIROpPattern(),
         transform.FoldConstant(),
