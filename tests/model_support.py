@@ -1,4 +1,4 @@
-"""Runs whole Relax models: on the CPU, on a GPU, or with each of their kernels in the emulator."""
+"""Compiles functions and Relax models once, for the CPU, a GPU or the emulator."""
 
 from functools import partial
 from itertools import count
@@ -71,6 +71,21 @@ def kernels_of(mod, target):
         for name, func in relax.transform.DeadCodeElimination()(lowered).functions_items()
         if isinstance(func, tirx.PrimFunc)
     }
+
+
+def compiled(func, target, device):
+    """A function of numpy arrays that writes the last one."""
+    if device == "emulator":
+        return tn.emulate(func, target)
+    executable = tvm.compile(func, target, tir_pipeline="numerics")
+
+    def call(*arrays):
+        place = tvm.cuda() if device == "gpu" else tvm.cpu()
+        tensors = [tvm.runtime.tensor(array, place) for array in arrays]
+        executable(*tensors)
+        arrays[-1][...] = tensors[-1].numpy()
+
+    return call
 
 
 def compile_model(mod, place, name="main"):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import tvm
+from model_support import compiled
 from support import DEVICES, SM80, mx_values, poisoned, run, small_integers, target_of
 from tvm import te, tirx, topi
 from tvm.script import tirx as T
@@ -397,10 +398,11 @@ def test_symbolic_extents(device, index_type):
         np.random.default_rng(0),
     )
     assert tn.explain(func, SM80).tensorized
+    kernel = compiled(func, target_of(device, SM80), device)
     for b, m, n, k in [(1, 1, 1, 1), (2, 70, 33, 131)]:
         x, y = (small_integers(random, shape, "float16") for shape in ((b, m, k), (b, k, n)))
         out = poisoned((b, m, n), "float32")
-        run(func, target_of(device, SM80), device, x, y, out)
+        kernel(x, y, out)
         np.testing.assert_array_equal(out, x.astype(float) @ y.astype(float))
 
 

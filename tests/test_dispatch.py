@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-import tvm
+from model_support import compiled
 from support import DEVICES, SM80, SM90, cuda_source, mx_values, poisoned, small_integers, target_of
 from tvm import te, tirx, topi
 
@@ -13,21 +13,6 @@ from tvm_numerics.emulator.device import Device
 
 NATIVE = tn.native_target()
 ENDS_OF_RANGES = [0, 1, 2, 3, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257]
-
-
-def compiled(func, target, device):
-    """A function of numpy arrays that writes the last one."""
-    if device == "emulator":
-        return tn.emulate(func, target)
-    executable = tvm.compile(func, target, tir_pipeline="numerics")
-
-    def call(*arrays):
-        place = tvm.cuda() if device == "gpu" else tvm.cpu()
-        tensors = [tvm.runtime.tensor(array, place) for array in arrays]
-        executable(*tensors)
-        arrays[-1][...] = tensors[-1].numpy()
-
-    return call
 
 
 def linear(outer, n, k, transposed=False):
