@@ -9,6 +9,7 @@ import _tvm_numerics_autoload
 
 from . import mx
 from .emulator import EmulationError, emulate
+from .expressions import math
 from .expressions.philox import philox, philox_numpy
 from .expressions.stochastic import random_bits, stochastic_cast, stochastic_round
 from .intrinsics.fragments import Fragment, fragment
@@ -31,6 +32,7 @@ __all__ = [
     "explain",
     "fragment",
     "get_intrin_group",
+    "math",
     "matmul",
     "mx",
     "native_target",

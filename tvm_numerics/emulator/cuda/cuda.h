@@ -70,3 +70,18 @@ EMU_SHUFFLE(__shfl_sync, idx)
 EMU_SHUFFLE(__shfl_up_sync, up)
 EMU_SHUFFLE(__shfl_down_sync, down)
 EMU_SHUFFLE(__shfl_xor_sync, bfly)
+
+#define EMU_REDUCTION(name, expression)                                            \
+  template <class T>                                                               \
+  T __reduce_##name##_sync(unsigned mask, T own) {                                 \
+    T total = __shfl_sync(mask, own, __builtin_ctz(mask));                         \
+    for (unsigned rest = mask & mask - 1; rest; rest &= rest - 1) {                \
+      T next = __shfl_sync(mask, own, __builtin_ctz(rest));                        \
+      total = expression;                                                          \
+    }                                                                              \
+    return total;                                                                  \
+  }
+
+EMU_REDUCTION(add, total + next)
+EMU_REDUCTION(min, min(total, next))
+EMU_REDUCTION(max, max(total, next))

@@ -1,6 +1,7 @@
 // The math functions that TVM's CUDA source calls. The approximate ones are accurate here.
 #pragma once
 #include "cuda_types.h"
+#include "ptx.h"
 
 #define INFINITY __builtin_inff()
 #define CUDART_INF_F __builtin_inff()
@@ -64,6 +65,14 @@ inline double max(double a, double b) { return fmax(a, b); }
 #define __ffs __builtin_ffs
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __clzll(uint64_t x) { return x ? __builtin_clzll(x) : 64; }
+template <class T>
+T emu_reversed(T x) {
+  T result = 0;
+  for (unsigned i = 0; i < 8 * sizeof x; ++i, x >>= 1) result = result << 1 | (x & 1);
+  return result;
+}
+#define __brev emu_reversed<unsigned>
+#define __brevll emu_reversed<uint64_t>
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline int __mulhi(int a, int b) { return int64_t(a) * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t(a) * b >> 64; }
@@ -91,3 +100,15 @@ template <emu::Type kType>
 emu::Half<kType> __hfma(emu::Half<kType> a, emu::Half<kType> b, emu::Half<kType> c) {
   return emu::multiply_add(a.value(), b.value(), c.value());
 }
+
+#define EMU_EXTREME(name, is_max)                                                  \
+  template <emu::Type kType>                                                       \
+  emu::Half<kType> __h##name##_nan(emu::Half<kType> a, emu::Half<kType> b) {       \
+    return emu::Half<kType>::from_bits(ptx::extreme(kType, is_max, a.__x, b.__x)); \
+  }                                                                                \
+  template <class T>                                                               \
+  emu::Vector2<T> __h##name##2_nan(emu::Vector2<T> a, emu::Vector2<T> b) {         \
+    return {__h##name##_nan(a.x, b.x), __h##name##_nan(a.y, b.y)};                 \
+  }
+EMU_EXTREME(min, false)
+EMU_EXTREME(max, true)

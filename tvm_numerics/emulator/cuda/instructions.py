@@ -330,6 +330,23 @@ def _calculate(
     return instruction.assign("ptx::calculate", f"ptx::Arithmetic::{name}", mode, 2 if pair else 1)
 
 
+@emulates(r"(div|rcp|sqrt|rsqrt|ex2)\.(?:rn|approx)(?:\.ftz)?\.f32")
+def _function(instruction: Instruction, name: str) -> str:
+    return _calculate(instruction, name, None, "f32", None)
+
+
+@emulates(r"(min|max)\.NaN\.f32")
+def _extreme(instruction: Instruction, name: str) -> str:
+    return instruction.assign("ptx::extreme", type_of("f32"), int(name == "max"))
+
+
+@emulates(r"(min|max)\.f32")
+def _extreme_of_numbers(instruction: Instruction, name: str) -> str:
+    result, *sources = instruction.operands
+    a, b = (f"emu::pun<float>({source})" for source in sources)
+    return f"{result} = emu::pun<ptx::Register>({name}({a}, {b}));"
+
+
 @emulates(
     rf"cvt(?:\.(rna?|rz|rm|rp))?(?:\.ftz|\.satfinite)*\.({_FLOAT})(x2)?\.({_FLOAT}|[su]32)(?:x2)?"
 )

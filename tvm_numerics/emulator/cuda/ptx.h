@@ -98,10 +98,13 @@ struct FloatMode {
   Rounding rounding;
   bool flush_subnormals, saturate;
 };
-enum class Arithmetic { add, sub, mul, fma };
+// The approximate ones are rounded correctly here.
+enum class Arithmetic { add, sub, mul, fma, div, rcp, sqrt, rsqrt, ex2 };
 // On each of the `count` elements that are packed in a register.
-Register calculate(Arithmetic operation, FloatMode mode, unsigned count, Register a, Register b,
-                   Register c = 0);
+Register calculate(Arithmetic operation, FloatMode mode, unsigned count, Register a,
+                   Register b = 0, Register c = 0);
+// min.NaN or max.NaN
+Register extreme(Type type, bool is_max, Register a, Register b);
 Register convert(FloatMode to, Type from, Register value);
 
 }  // namespace ptx

@@ -23,6 +23,11 @@ Register write_float(FloatMode mode, double value, bool flush) {
 
 double exact_result(Arithmetic operation, double a, double b, double c) {
   if (operation == Arithmetic::mul) return a * b;
+  if (operation == Arithmetic::div) return a / b;
+  if (operation == Arithmetic::rcp) return 1 / a;
+  if (operation == Arithmetic::sqrt) return std::sqrt(a);
+  if (operation == Arithmetic::rsqrt) return 1 / std::sqrt(a);
+  if (operation == Arithmetic::ex2) return std::exp2(a);
   if (operation == Arithmetic::fma) return emu::multiply_add(a, b, c);
   return emu::multiply_add(a, 1, operation == Arithmetic::add ? b : -b);
 }
@@ -73,6 +78,13 @@ Register calculate(Arithmetic operation, FloatMode mode, unsigned count, Registe
     result |= write_float(mode, value, mode.flush_subnormals) << shift;
   }
   return result;
+}
+
+Register extreme(Type type, bool is_max, Register a, Register b) {
+  double x = emu::decode(type, a), y = emu::decode(type, b);
+  if (std::isunordered(x, y)) return emu::encode(type, NAN);
+  bool a_is_less = x == y ? std::signbit(x) : x < y;
+  return a_is_less == is_max ? b : a;
 }
 
 Register convert(FloatMode to, Type from, Register value) {

@@ -36,6 +36,16 @@ S reduce(S own, Combine combine) {
   return result;
 }
 
+// The total of the active lanes before this one, and with `inclusive` of this one too.
+template <class S, class Combine>
+S scan(S own, bool inclusive, S identity, Combine combine) {
+  ulong all[32];
+  emu_gather(ulong(emu_lane()) << 32 | bits_of(own), ulong(all));
+  S result = identity;
+  for (uint i = 0; all[i] >> 32 < emu_lane(); ++i) result = combine(result, from_bits<S>(all[i]));
+  return inclusive ? combine(result, own) : result;
+}
+
 template <class T>
 struct MatrixType;
 #define EMU_MATRIX_TYPE(T)                           \
@@ -84,6 +94,17 @@ EMU_REDUCTION(simd_sum, x + y)
 EMU_REDUCTION(simd_product, x* y)
 EMU_REDUCTION(simd_max, max(x, y))
 EMU_REDUCTION(simd_min, min(x, y))
+
+#define EMU_SCAN(name, inclusive, identity, op)                                        \
+  template <class T, class S = emu_detail::Scalar<T>>                                  \
+  emu_detail::Exchanged<T> name(T data) {                                              \
+    auto combine = [](S x, S y) { return x op y; };                                    \
+    EMU_EACH(T, emu_detail::scan(EMU_AT(data), inclusive, S(identity), combine));      \
+  }
+EMU_SCAN(simd_prefix_inclusive_sum, true, 0, +)
+EMU_SCAN(simd_prefix_exclusive_sum, false, 0, +)
+EMU_SCAN(simd_prefix_inclusive_product, true, 1, *)
+EMU_SCAN(simd_prefix_exclusive_product, false, 1, *)
 
 template <class T, int Cols, int Rows>
 class simdgroup_matrix {

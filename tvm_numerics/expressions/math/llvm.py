@@ -1,0 +1,65 @@
+"""CPUs: LLVM's intrinsics on whole vectors, and the C library."""
+
+from tvm import tirx
+
+from ..script import Expr, dtype_of
+from .machine import Machine, element_type, lane_count, lane_of
+
+
+class Llvm(Machine):
+    """Keeps subnormals throughout."""
+
+    has_vectors = True
+    has_libm = True
+
+    def __init__(self, lanes: int = 1) -> None:
+        super().__init__(lanes)
+        slot = tirx.tvm_stack_alloca("shape", max(lanes, 2))  # so many int64
+        self._slot = tirx.reinterpret("handle", self._bind(tirx.reinterpret("uint64", slot)))
+
+    def let(self, value: Expr) -> Expr:
+        """TVM's LLVM code generator expands even impure bindings. So each value passes through a
+        slot on the stack, which LLVM optimises away.
+        """
+        if element_type(value) == "bool":
+            return self._bind(value)
+        is_scalar = lane_count(value) == 1
+        vector = tirx.Broadcast(value, 2) if is_scalar else value
+        every = tirx.Broadcast(tirx.const(True, "bool"), lane_count(vector))
+        write = tirx.call_llvm_intrin("void", "llvm.masked.store", vector, self._slot, every)
+        self._bind(write, name="")  # LLVM refuses a name for no value
+        unused = tirx.Broadcast(tirx.const(0, element_type(value)), lane_count(vector))
+        load = tirx.call_llvm_intrin(
+            dtype_of(vector), "llvm.masked.load", self._slot, every, unused
+        )
+        return self._bind(lane_of(load, 0) if is_scalar else load)
+
+    def _fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
+        return self._intrinsic("fmuladd", a, b, c)
+
+    def divide(self, a: Expr, b: Expr) -> Expr:
+        return self.let(tirx.Div(a, b))
+
+    def sqrt(self, x: Expr) -> Expr:
+        return self.let(self._intrinsic("sqrt", x))
+
+    def remainder(self, a: Expr, b: Expr) -> Expr:
+        return self.external("fmodf", a, b)
+
+    def extreme(self, name: str, a: Expr, b: Expr) -> Expr:
+        return self.let(self._intrinsic(f"{name}imum", a, b))
+
+    def high_product(self, a: Expr, b: Expr) -> Expr:
+        element, bits = element_type(a), a.ty.dtype.bits
+        wide = element.replace(str(bits), str(2 * bits))
+        product = self.cast(a, wide) * self.cast(b, wide)
+        return self.cast(
+            product >> self.cast(self.let(self.constant(bits, "int32")), wide), element
+        )
+
+    def zeros(self, x: Expr, leading: bool) -> Expr:
+        zero_is_poison = tirx.const(False, "bool")
+        return self.cast(self._intrinsic("ctlz" if leading else "cttz", x, zero_is_poison), "int32")
+
+    def _intrinsic(self, name: str, *arguments: Expr) -> Expr:
+        return tirx.call_llvm_pure_intrin(dtype_of(arguments[0]), f"llvm.{name}", *arguments)
