@@ -12,6 +12,7 @@ from .emulator import EmulationError, emulate
 from .expressions import math
 from .expressions.philox import philox, philox_numpy
 from .expressions.stochastic import random_bits, stochastic_cast, stochastic_round
+from .intrinsics.dp4a import get_dp4a_intrin
 from .intrinsics.fragments import Fragment, fragment
 from .intrinsics.group import IntrinGroup
 from .intrinsics.lookup import get_intrin_group
@@ -31,6 +32,7 @@ __all__ = [
     "emulate",
     "explain",
     "fragment",
+    "get_dp4a_intrin",
     "get_intrin_group",
     "math",
     "matmul",

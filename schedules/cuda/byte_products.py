@@ -1,0 +1,219 @@
+"""8-bit integers with a few rows, on dp4a: lanes share out K, and shuffles add up their parts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from ...descriptions.cuda_chips import WARP_LANES
+from ...expressions.math import warp_reduce
+from ...expressions.script import (
+    Buffer,
+    Expr,
+    Window,
+    alias,
+    dtype_of,
+    named,
+    scratch,
+    store,
+    unrolled,
+    when,
+)
+from ...intrinsics.dp4a import BYTE_DTYPES, WORD_BYTES, Dp4a
+from ...intrinsics.intrinsic import tensorize_placed
+from ...passes.lowering import SELF_CONTAINED
+from ...passes.narrow_floats import exact_narrow_floats
+from ...targets import cuda_chip
+from ..problem import Axis, Declined, Matmul, Operand, evaluate_at, target_of
+from ..rule import Decisions, Rule
+from ..sources import Source
+from ..tiles import ceil_div, count_tiles, is_inside
+from .rules import FEW_ROWS
+from .synchronization import await_previous_kernel
+
+_FIRST_SM = 61
+_MOST_ROWS_A = 8
+_MOST_LOADS = 16  # vectors of `b` that a lane holds at a time
+_WORTH_A_TRIAL = 8  # rows; with more, tensor cores do far less work
+
+
+class ByteProducts(Rule):
+    """It needs neither tensor cores nor shared memory, and also multiplies int8 by uint8."""
+
+    name = "dp4a"
+
+    def __init__(self, matmul: Matmul, target: Any) -> None:
+        super().__init__(matmul, target)
+        self.sm = int(re.sub(r"\D", "", str(target.attrs["arch"])) or 0)
+        a, b = _as_bytes(matmul.a), _as_bytes(matmul.b)
+        if self.sm < _FIRST_SM or dtype_of(matmul.result) != "int32":
+            raise Declined(f"dp4a sums in int32, from sm_{_FIRST_SM} on")
+        if 0 in (matmul.batch.size, a.rows.size, b.rows.size, matmul.k.size):
+            raise Declined("it is empty")
+        a, b = sorted((a, b), key=lambda operand: operand.rows.bound or FEW_ROWS + 1)
+        self.oriented, self.rows = replace(matmul, a=a, b=b), a.rows.bound or FEW_ROWS + 1
+        if self.rows > FEW_ROWS:
+            raise Declined(f"both operands may have more than {FEW_ROWS} rows")
+        sources = [Source.of("bytes", x.value, x.rows, matmul) for x in (a, b)]
+        self.run = min(0 if source.transposed else source.alignment for source in sources)
+        if self.run < WORD_BYTES:
+            raise Declined("dp4a needs both operands in whole words along K")
+
+    @property
+    def device(self) -> str:
+        return f"sm_{self.sm}"
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        return {"warps": (1, 2, 4, 8), "rows_b": (1, 2, 4, 8), "depth": (1, 2, 4, 8)}
+
+    def default(self) -> Decisions:
+        """More rows of `b` to a warp read `a` less often, but leave fewer warps."""
+        rows_b = 2 if self.rows <= 2 else 4
+        steps = ceil_div(self.matmul.k.size or 2**20, WARP_LANES * self.run)
+        return {"warps": 4, "rows_b": rows_b, "depth": min(4, 1 << steps.bit_length() - 1)}
+
+    def fault(self, decisions: Decisions) -> str | None:
+        if self._rows_a * decisions["rows_b"] > WARP_LANES:
+            return "a warp has more sums than lanes"
+        if decisions["rows_b"] * decisions["depth"] > _MOST_LOADS:
+            return "its loads need too many registers"
+        return None
+
+    def can_rival(self, preferred: Any) -> bool:
+        return preferred is self or self.rows <= _WORTH_A_TRIAL
+
+    def kernel(self, decisions: Decisions) -> Any:
+        chip = cuda_chip(self.target)
+        is_dependent = bool(chip and chip.has_dependent_launch)
+        kernel = _Kernel(self.oriented, self.run, is_dependent, self._rows_a, **decisions)
+        with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
+            T.reads()
+            T.writes()
+            kernel.emit()
+        attributes: dict[str, Any] = {SELF_CONTAINED: True}
+        if is_dependent:  # the flag is so spelled in TVM
+            attributes["tirx.kernel_launch_params"] = ["tirx.use_programtic_dependent_launch"]
+        func = self.matmul.func.with_body(builder.get().body).with_attr(attributes)
+        return exact_narrow_floats(tensorize_placed(func), self.target)
+
+    @property
+    def _rows_a(self) -> int:
+        return int(ceil_div(self.rows, ceil_div(self.rows, _MOST_ROWS_A)))
+
+
+def _as_bytes(operand: Operand) -> Operand:
+    """Factors of two types come from the analysis widened to one."""
+    value = operand.value
+    while isinstance(value, tirx.Cast) and dtype_of(value) in ("int16", "int32"):
+        value = value.value
+    if dtype_of(value) not in BYTE_DTYPES:
+        raise Declined(f"dp4a multiplies {' and '.join(BYTE_DTYPES)}, not {operand.dtype}")
+    return replace(operand, value=value)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """A warp makes `rows_a` x `rows_b` results. "a" is the operand with few rows."""
+
+    matmul: Matmul
+    run: int  # neighbours along K that a lane loads at once
+    is_dependent: bool
+    rows_a: int
+    warps: int
+    rows_b: int
+    depth: int  # runs of each row of `b` that are in flight together
+
+    def emit(self) -> None:
+        matmul = self.matmul
+        count_a = count_tiles(matmul.a.rows, self.rows_a)
+        count_b = count_tiles(matmul.b.rows, self.warps * self.rows_b)
+        grid = (count_tiles(matmul.batch, 1), count_a, count_b)
+        with when(*(count > 0 for count in grid)), ExitStack() as loops:
+            tile, warp, lane = (
+                named(name, loops.enter_context(T.thread_binding(0, extent, thread)))
+                for name, extent, thread in (
+                    ("tile", prod(grid), "blockIdx.x"),
+                    ("warp", self.warps, "threadIdx.y"),
+                    ("lane", WARP_LANES, "threadIdx.x"),
+                )
+            )
+            # Without it, ptxas spares registers by spreading out the loads.
+            loops.enter_context(T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", 1))
+            if self.is_dependent:
+                await_previous_kernel()
+            batch = matmul.batch.at(tile // count_a // count_b)
+            first_a = tile % count_a * self.rows_a
+            first_b = (tile // count_a % count_b * self.warps + warp) * self.rows_b
+            sums = self._sums(batch, first_a, first_b, lane)
+            self._finish(sums, batch, first_a, first_b, lane)
+
+    def _sums(self, batch: Mapping[Any, Expr], first_a: Expr, first_b: Expr, lane: Expr) -> Buffer:
+        matmul, run, stride = self.matmul, self.run, WARP_LANES * self.run
+        sums = scratch("sums", self.rows_a * self.rows_b, "int32")
+        of_a = scratch("of_a", run, matmul.a.dtype)
+        of_b = scratch("of_b", self.depth * self.rows_b * run, matmul.b.dtype)
+        with unrolled("number", self.rows_a * self.rows_b) as number:
+            store(sums[number], 0)
+
+        def load(target: Expr, operand: Operand, row: Expr, tile: int, k: Expr) -> None:
+            position = batch, _clamped(operand.rows, row, tile), matmul.k.at(k)
+            words = run // WORD_BYTES
+            vector = tirx.Ramp(0, 1, words) if words > 1 else 0
+            source = alias("source", evaluate_at(operand.value, *position), words)
+            store(alias("target", target, words)[vector], source[vector])
+
+        with T.serial(count_tiles(matmul.k, self.depth * stride), unroll=False) as step:
+            first_k = named("k_step", step) * self.depth * stride + lane * run
+            with unrolled("d", self.depth) as d, unrolled("j", self.rows_b) as j:
+                k = first_k + d * stride
+                if is_inside(k, matmul.k, self.depth * stride) is not True:
+                    k = tirx.min(k, matmul.k.extent - run)  # a branch would hold up later loads
+                target = of_b[(d * self.rows_b + j) * run]
+                load(target, matmul.b, first_b + j, self.warps * self.rows_b, k)
+            with (
+                unrolled("d", self.depth) as d,
+                when(is_inside(first_k + d * stride, matmul.k, self.depth * stride)),
+                unrolled("i", self.rows_a) as i,
+            ):
+                load(of_a[0], matmul.a, first_a + i, self.rows_a, first_k + d * stride)
+                with unrolled("j", self.rows_b) as j, unrolled("word", run // WORD_BYTES) as word:
+                    Dp4a(matmul.a.dtype, matmul.b.dtype).place(
+                        Window(sums, [i * self.rows_b + j]),
+                        Window(of_a, [word * WORD_BYTES]),
+                        Window(of_b, [(d * self.rows_b + j) * run + word * WORD_BYTES]),
+                    )
+        return sums
+
+    def _finish(
+        self, sums: Buffer, batch: Mapping[Any, Expr], first_a: Expr, first_b: Expr, lane: Expr
+    ) -> None:
+        """Lane n keeps sum n, so that the epilogue is emitted and run only once."""
+        matmul, count = self.matmul, self.rows_a * self.rows_b
+        own = scratch("own", 1, "int32")[0]
+        with unrolled("number", count) as number:
+            store(sums[number], warp_reduce(sums[number], lanes=WARP_LANES))
+            with when(lane == number):
+                store(own, sums[number])
+        row_a, row_b = first_a + lane // self.rows_b, first_b + lane % self.rows_b
+        position = batch, matmul.a.rows.at(row_a), matmul.b.rows.at(row_b), {matmul.result: own}
+        with when(
+            lane < count,
+            is_inside(row_a, matmul.a.rows, self.rows_a),
+            is_inside(row_b, matmul.b.rows, self.warps * self.rows_b),
+        ):
+            for output in matmul.outputs:
+                value = evaluate_at(output.value, *position)
+                store(evaluate_at(target_of(output), *position), value)
+
+
+def _clamped(rows: Axis, row: Expr, tile: int) -> Mapping[Any, Expr]:
+    """Past the end, the last row is read again, and its sums are dropped."""
+    return rows.at(row if is_inside(row, rows, tile) is True else tirx.min(row, rows.extent - 1))
