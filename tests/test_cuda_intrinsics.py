@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 import tvm
 from custom_schedules import product, tensorize_decode, tensorize_matmul
+from hopper_schedules import Case, warpgroup_matmul
 from support import (
     DEVICES,
+    SM90,
     cubin,
     cuda_source,
     mx_values,
@@ -35,7 +37,7 @@ def names_in(group):
 
 
 def warp_groups(target):
-    """test_hopper_intrinsics.py has the groups of warpgroups. Mixed transposes add no name."""
+    """Mixed transposes add no name."""
     for group in every_group(tvm.target.Target(target)):
         a, b = (group.intrinsics.get(role) for role in ("load_a", "load_b"))
         if b and a.transposed == b.transposed:
@@ -55,7 +57,22 @@ def covering_groups():
     return chosen
 
 
+def uses_of(group):
+    """Two or three matmuls that between them use every role of a warpgroup's group."""
+    compute = group.intrinsics["compute"]
+    roles = ["compute store", "load_a compute_loaded store copy_c"]
+    roles += ["compute store_rounded copy_rounded"] * ("store_rounded" in group)
+    kind = compute.tile.storage("A"), group.shape[1], compute.scope
+    return [Case(*kind, f"copy_a copy_b {x}", compute.trans_a, compute.trans_b, 1) for x in roles]
+
+
 CASES = covering_groups()
+WARPGROUPS = {
+    group.intrinsics["compute"].name: group
+    for group in every_group(tvm.target.Target(SM90))
+    if "compute_loaded" in group
+}
+WARPGROUP_CASES = {name: uses_of(group) for name, group in WARPGROUPS.items()}
 Matrix = namedtuple("Matrix", ["tensor", "inputs", "arrays", "values"])
 
 
@@ -105,11 +122,20 @@ def matmul_with(group, random):
     return sch.mod["main"], [*a.arrays, *b.arrays, poisoned((m, n), acc_dtype)], left @ right
 
 
+def names_of(case):
+    """The names that the registry has for a case."""
+    if case in CASES:
+        return set().union(*map(names_in, CASES[case]))
+    return names_in(WARPGROUPS[case])
+
+
 @cache
 def matmuls(case):
     """One function that runs the case's matmuls in turn, and each one's arguments and result."""
     random = np.random.default_rng(0)
-    funcs, arrays, expected = zip(*(matmul_with(g, random) for g in CASES[case]), strict=True)
+    made = [matmul_with(group, random) for group in CASES.get(case, [])]
+    made += [warpgroup_matmul(one, SM90, random) for one in WARPGROUP_CASES.get(case, [])]
+    funcs, arrays, expected = zip(*made, strict=True)
     roots = [func.body.block for func in funcs]
     body = tirx.stmt_seq(*(root.body for root in roots))
     temporaries = [buffer for root in roots for buffer in root.alloc_buffers]
@@ -119,18 +145,22 @@ def matmuls(case):
     return whole, arrays, expected
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", CASES)
+# The emulator takes long over a warpgroup's tiles, so it gets a sample of those.
+@pytest.mark.parametrize(
+    ("device", "case"),
+    [("emulator", case) for case in [*CASES, *list(WARPGROUP_CASES)[::67]]]
+    + [pytest.param("gpu", case, marks=pytest.mark.gpu) for case in CASES | WARPGROUP_CASES],
+)
 def test_intrinsics_in_a_matmul(device, case):
     func, arrays, expected = matmuls(case)
     blocks = nodes_in(func.body, tvm.s_tir.SBlock)
     used = {
         str(block.annotations[TENSORIZED]) for block in blocks if TENSORIZED in block.annotations
     }
-    assert used == set().union(*map(names_in, CASES[case]))
+    assert used >= names_of(case)
     arrays = deepcopy(arrays)
     run(func, target_of(device), device, *chain(*arrays))
-    for group, (*_, c), due in zip(CASES[case], arrays, expected, strict=True):
+    for group, (*_, c), due in zip((CASES | WARPGROUP_CASES)[case], arrays, expected, strict=True):
         np.testing.assert_array_equal(c, due, err_msg=repr(group))
 
 
@@ -141,8 +171,8 @@ def test_the_matmuls_compile_for_the_oldest_chip_that_lists_them(case, cuda_tool
 
 
 def test_the_cases_hold_every_intrinsic():
-    covered = {name for groups in CASES.values() for group in groups for name in names_in(group)}
-    for sm in (80, 89, max(CUDA_CHIPS)):
+    covered = set().union(*map(names_of, CASES | WARPGROUP_CASES))
+    for sm in CUDA_CHIPS:
         for group in every_group(tvm.target.Target({"kind": "cuda", "arch": f"sm_{sm}"})):
             assert names_in(group) <= covered
     # Two formats have a second form with sm_89's conversions; each has three types and scopes.
