@@ -57,13 +57,27 @@ def analyze(func: Any) -> Matmul:
     if (False, False) in roles:
         raise Declined(f"block {main.name} has an output axis that neither factor uses")
     batch, k = _axis(roles.get((True, True), {})), _axis(main.reduced)
-    a, b = _operands(
+    a, b = as_operands(
         (left, _axis(roles.get((True, False), {}))), (right, _axis(roles.get((False, True), {}))), k
     )
     result = tirx.Var("result", main.store.buffer.dtype)
     outputs = _outputs(func, main, [stage for stage in stages if stage is not main], result)
     _check_no_feedback(outputs, [left, right])
     return Matmul(func, batch, k, a, b, result, outputs)
+
+
+def analyze_elementwise(func: Any) -> Matmul:
+    """One store at each point, as a Matmul without factors: `b.rows` is the last axis."""
+    stages = _stages(_inline_temporaries(with_distinct_lets(func)))
+    if len(stages) != 1 or stages[0].init is not None or not stages[0].spatial:
+        raise Declined("it is not one elementwise block")
+    (stage,) = stages
+    if _plain_iterators(list(stage.store.indices), stage) is None:
+        raise Declined(f"block {stage.name} does not store once for each of its points")
+    _check_no_feedback((stage.store,), [])
+    *outer, last = stage.spatial.items()
+    rows, columns = (Operand(None, _axis(dict(axes))) for axes in (outer, [last]))
+    return Matmul(func, Axis(), Axis(), rows, columns, None, (stage.store,))
 
 
 def _inline_temporaries(func: Any) -> Any:
@@ -151,7 +165,7 @@ def _axis(extents: dict[Any, Expr]) -> Axis:
     return Axis(tuple(extents), tuple(extents.values()))
 
 
-def _operands(
+def as_operands(
     left: tuple[Expr, Axis], right: tuple[Expr, Axis], k: Axis
 ) -> tuple[Operand, Operand]:
     """Both factors in the narrowest type that they share; an MX factor goes second."""

@@ -12,6 +12,7 @@ from tvm import s_tir, tirx
 from ..expressions.script import named, nodes_in
 from ..passes.accesses import changed_block
 from ..passes.swizzle import SWIZZLES
+from .grouped import GroupedMatmul
 from .problem import Axis, Matmul
 
 # The ends of the ranges, for each kind of target. One more kernel takes all that is above them.
@@ -20,6 +21,7 @@ _BOUNDS = {
     "llvm": (1, 2, 8, 16, 32),
     "metal": (1, 8, 32),
 }
+_ROWS_OF_AN_EXPERT = 3, 8, 20, 48  # on average; the most that suit tiles of 8, 16, 32 and 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,9 @@ class DynamicRows:
         pattern = tvm.sym.Analyzer().modular_set(self.axis.extent)
         fewest = pattern.base or pattern.coeff
         listed = _BOUNDS.get(target.kind.name, ())
+        if isinstance(self.matmul, GroupedMatmul):
+            means = (self.matmul.batch.extent * rows for rows in _ROWS_OF_AN_EXPERT)
+            listed, other = tuple(sorted({8, *means})), None
         return [x for x in listed if fewest <= x < (other or x + 1)]
 
     def fixed_at(self, size: int) -> Matmul:

@@ -16,18 +16,21 @@ from ..targets import cuda_chip
 from .cpu.conversion import schedule_dequantize
 from .cpu.loops import schedule_loops
 from .cuda.conversion import conversion_kernel
+from .cuda.elementwise import elementwise_kernel
 from .gpu_loops import bind_loops
 
 
 def general_schedule(func: Any, target: Any) -> Any:
-    """dlight's schedule on a GPU, and threads on a CPU. Conversions have their own."""
+    """dlight's schedule on a GPU, and threads on a CPU. On CUDA, streams have kernels of ours."""
     written = [store.buffer for store in nodes_in(func.body, tirx.BufferStore)]
     if written and all(map(_is_empty, written)):  # schedules would divide by its extents
         return func.with_body(tirx.Evaluate(0))
     func = with_distinct_lets(func)
     conversion = Conversion.of(func)
-    if conversion and cuda_chip(target):
-        return conversion_kernel(func, conversion)
+    if chip := cuda_chip(target):
+        own = conversion_kernel(func, conversion) if conversion else elementwise_kernel(func, chip)
+        if own is not None:
+            return own
     if "gpu" in target.keys:
         func = _unless_empty(_schedule_gpu(func, target))
     elif target.kind.name == "llvm" and conversion and not conversion.scale_rule:

@@ -16,6 +16,8 @@ from ..expressions.script import Expr, dtype_of, substitute, variables_in
 
 # A function attribute: float32 inputs may be rounded to tf32.
 ALLOW_TF32 = "numerics.allow_tf32"
+# A function attribute: the numbers of the parameters that no kernel just before this one writes.
+CONSTANT_WEIGHTS = "numerics.constant_weights"
 
 
 class Declined(Exception):

@@ -15,8 +15,8 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from ..targets import as_target
-from .analysis import analyze
 from .catalog import RULES
+from .grouped import find_matmul
 from .problem import Declined
 from .rule import PROBLEM_KEY, Decisions, Rule, decisions_in
 
@@ -105,7 +105,7 @@ def _rule_for(workload: Any, target_json: str, name: str) -> Rule | None:
     for kind in RULES[target.kind.name]:
         if kind.name == name:
             with suppress(Declined):
-                return kind(analyze(workload.mod["main"]), target)
+                return kind(find_matmul(workload.mod["main"]), target)
     return None
 
 

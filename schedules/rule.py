@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 
 from tvm import s_tir
 
-from .problem import Matmul, Operand
+from .grouped import GroupedMatmul
+from .problem import Declined, Matmul, Operand
 
 Decisions = Mapping[str, int]
 
@@ -28,8 +29,11 @@ class Rule(ABC):
     """Constructed for a matmul and a target; raises Declined if it does not apply to them."""
 
     name: ClassVar[str]
+    takes_groups: ClassVar[bool] = False
 
     def __init__(self, matmul: Matmul, target: Any) -> None:
+        if isinstance(matmul, GroupedMatmul) and not self.takes_groups:
+            raise Declined(f"rule {self.name} takes no grouped matmul on {target.kind.name}")
         self.matmul = matmul
         self.target = target
 
@@ -95,7 +99,8 @@ class Rule(ABC):
             return f"{storage}[{operand.rows.size},{matmul.k.size}]"
 
         operands = " x ".join(sorted(map(describe, (matmul.a, matmul.b))))
-        return f"{self.device}: {matmul.batch.size} x {operands}".replace("None", "?")
+        batch = f"{matmul.batch.size}{' experts' * isinstance(matmul, GroupedMatmul)}"
+        return f"{self.device}: {batch} x {operands}".replace("None", "?")
 
     def sample(self, sch: s_tir.Schedule, decisions: Decisions | None = None) -> None:
         """Sample decisions, or replay given ones, into a schedule of the function."""

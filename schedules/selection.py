@@ -10,11 +10,11 @@ from tvm import s_tir, tirx
 
 from ..expressions.script import nodes_in
 from ..targets import as_target
-from .analysis import analyze
 from .catalog import RULES
 from .cuda.rules import FewRows
 from .dispatch import DynamicRows
 from .general import general_schedule
+from .grouped import find_matmul
 from .problem import Declined, Matmul
 from .records import fastest_first, shipped_records, users_records
 from .rule import Decisions, Rule, noted_decisions
@@ -60,7 +60,7 @@ def rules_for(func: Any, target: Any) -> list[Rule]:
     """The rules that take a function, the preferred one first. Raises Declined if none does."""
     if not RULES.get(target.kind.name):
         raise Declined(f"there are rules for {', '.join(RULES)}, not for {target.kind.name}")
-    return _rules_taking(analyze(func), target)
+    return _rules_taking(find_matmul(func), target)
 
 
 def explain(func: Any, target: Any) -> Choice:

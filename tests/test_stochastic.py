@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 import tvm
 from gfloat.formats import format_info_bfloat16, format_info_binary16
-from support import SM80, SM90, poisoned, random_decisions, small_integers, with_decisions
+from support import (
+    SM80,
+    SM90,
+    cubin,
+    cuda_source,
+    poisoned,
+    random_decisions,
+    small_integers,
+    with_decisions,
+)
 from tvm import te, tirx
 from tvm.script import tirx as T
 
@@ -82,33 +91,45 @@ def test_philox_gives_the_known_answers(place, rounds, inputs, outputs):
     assert run(func, place, np.uint32(inputs), np.zeros(4, "uint32")).tolist() == outputs
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("dtype", FORMATS)
-@pytest.mark.parametrize("saturate", [False, True])
-def test_rounding_equals_gfloat(place, dtype, saturate):
+def hard_roundings(dtype, saturate):
     """Every upper half of a float32, with lower halves and noise at their extremes too."""
     random, count = np.random.default_rng(0), 3 << 16
     lower, bits = (
         np.where(random.random(count) < 0.5, noise, random.choice([0, 1, 0xFFFF], count))
         for noise in random.integers(0, 1 << 16, (2, count))
     )
-    values = (np.arange(count) << 16 | lower).astype(np.uint32).view(np.float32)
-    x, r = te.placeholder((count,), "float32"), te.placeholder((count,), "int32")
-    y = te.compute((count,), lambda i: tn.stochastic_round(x[i], dtype, r[i], saturate))
-    func = te.create_prim_func([x, r, y])
-    found = run(func, place, values, bits.astype("int32"), np.zeros(count, dtype))
+    values = random.permutation((np.arange(count) << 16 | lower).astype(np.uint32)).view(np.float32)
     with np.errstate(invalid="ignore"):
         finite = np.clip(values, -3.4e38, 3.4e38) if saturate else values
-    assert_same(found, rounded_by_gfloat(finite, dtype, bits, saturate))
+    return values, bits, rounded_by_gfloat(finite, dtype, bits, saturate)
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_a_cast_takes_its_seed_and_offset_from_a_buffer(place):
-    x, state = te.placeholder((3, 7, 37), "float32"), te.placeholder((2,), "int64")
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("saturate", [False, True])
+def test_rounding_equals_gfloat(place, dtype, saturate):
+    """The odd count keeps CUDA from rounding in pairs."""
+    values, bits, expected = (x[1:] for x in hard_roundings(dtype, saturate))
+    x, r = te.placeholder(values.shape, "float32"), te.placeholder(values.shape, "int32")
+    y = te.compute(values.shape, lambda i: tn.stochastic_round(x[i], dtype, r[i], saturate))
+    func = te.create_prim_func([x, r, y])
+    assert_same(
+        run(func, place, values, bits.astype("int32"), np.zeros(len(bits), dtype)), expected
+    )
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("width", [37, 40])
+def test_a_cast_takes_its_seed_and_offset_from_a_buffer(place, width):
+    x, state = te.placeholder((3, 7, width), "float32"), te.placeholder((2,), "int64")
     func = te.create_prim_func([x, state, tn.stochastic_cast(x, "bfloat16", state[0], state[1])])
-    values, seed, offset = np.random.default_rng(0).normal(size=(3, 7, 37)).astype("f"), -5, 2**40
+    values, seed, offset = (
+        np.random.default_rng(0).normal(size=(3, 7, width)).astype("f"),
+        -5,
+        2**40,
+    )
     found = run(func, place, values, np.int64([seed, offset]), poisoned(values.shape, "bfloat16"))
-    bits = documented_bits(seed, offset, (21, 37)).reshape(values.shape)
+    bits = documented_bits(seed, offset, (21, width)).reshape(values.shape)
     assert_same(found, rounded_by_gfloat(values, "bfloat16", bits))
 
 
@@ -135,6 +156,60 @@ def test_no_rule_and_no_decision_changes_a_matmuls_bits(place, m, dtype, weight)
             )
 
 
+def tensorized_rounding(count, dtype, saturate, target):
+    x, r = te.placeholder((count,), "float32"), te.placeholder((count,), "uint16")
+    y = te.compute((count,), lambda i: tn.stochastic_round(x[i], dtype, r[i], saturate), "y")
+    sch = tvm.s_tir.Schedule(te.create_prim_func([x, r, y]))
+    block = sch.get_sblock("y")
+    outer, thread, pair = sch.split(sch.get_loops(block)[0], [None, 128, 2])
+    sch.bind(outer, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    for number in range(2):
+        sch.compute_at(sch.cache_read(block, number, "local"), thread)
+    sch.reverse_compute_at(sch.cache_write(block, 0, "local"), thread)
+    sch.tensorize(pair, tn.get_rounding_intrin(target, dtype, saturate))
+    return sch.mod["main"]
+
+
+@pytest.mark.parametrize("place", ["cuda", PLACES[-1]])
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("saturate", [False, True])
+def test_the_intrinsic_equals_gfloat(place, dtype, saturate):
+    values, bits, expected = hard_roundings(dtype, saturate)
+    func = tensorized_rounding(len(values), dtype, saturate, target_of(place))
+    assert_same(
+        run(func, place, values, bits.astype("uint16"), np.zeros(len(bits), dtype)), expected
+    )
+
+
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a", "sm_100", "sm_120a", "sm_80"])
+def test_cvt_rs_is_used_where_it_exists(arch, cuda_toolkit):
+    target, x = {"kind": "cuda", "arch": arch}, te.placeholder((64, 64), "float32")
+    for func in (
+        tensorized_rounding(256, "float16", True, target),
+        te.create_prim_func([x, tn.stochastic_cast(x, "float16", 1, 2)]),
+        tn.matmul(64, 64, 64, rounding=tn.RoundingMode.RS),
+    ):
+        source = cuda_source(func, target)
+        assert ("cvt.rs." in source) == (arch in ("sm_100a", "sm_103a"))
+        assert cubin(source, arch)
+
+
+@pytest.mark.parametrize("place", ["cuda", PLACES[-1]])
+@pytest.mark.parametrize("k", [64, 192, 640])
+def test_bits_drawn_beside_the_products_of_tile_after_tile(place, k):
+    random, (m, n) = np.random.default_rng(k), (144, 1096) if place == "cuda" else (1440, 5096)
+    a, w = (
+        random.integers(-127, 128, (m, k)).astype("bfloat16"),
+        small_integers(random, (n, k), "bfloat16"),
+    )
+    rule = rules_for(tn.matmul(m, n, k, rounding=tn.RoundingMode.RS), target_of(place))[0]
+    decisions = rule.completed({"warps_a": 2, "width": 144, "steps": 4, "stages": 4, "holds": 2})
+    found = run(with_decisions(rule, decisions), place, a, w, 5, 6, poisoned((m, n), "bfloat16"))
+    sums = a.astype("float32") @ w.astype("float32").T
+    assert_same(found, rounded_by_gfloat(sums, "bfloat16", documented_bits(5, 6, (m, n))))
+
+
 def test_halves_round_up_half_the_time_and_independently():
     x, offset, size = te.placeholder((512, 512), "float32"), tirx.Var("offset", "int64"), 512
     func = te.create_prim_func([x, offset, tn.stochastic_cast(x, "bfloat16", 1, offset)])
@@ -154,6 +229,7 @@ def test_halves_round_up_half_the_time_and_independently():
     [
         (lambda: tn.philox([0] * 3, [0] * 2), "counter has 4 words"),
         (lambda: tn.philox([0] * 4, [0] * 2, 0), "rounds"),
+        (lambda: tn.get_rounding_intrin("llvm", "float16"), "is not CUDA"),
         (lambda: tn.random_bits(0.5, 0, 0, 0), "seed must be an integer"),
         (lambda: tn.matmul(1, 8, 8, "float32", rounding=tn.RoundingMode.RS), "out_dtype"),
         (lambda: tn.stochastic_cast(te.placeholder((2,), "float64"), "float16", 0, 0), "float32"),

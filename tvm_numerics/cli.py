@@ -19,7 +19,7 @@ from .descriptions.layouts import Layout
 from .intrinsics.group import IntrinGroup
 from .intrinsics.lookup import available_shapes, every_group
 from .pip_toolkit import toolkit_environment
-from .schedules.analysis import analyze
+from .schedules.grouped import find_matmul
 from .schedules.selection import explain
 from .targets import as_target
 from .tuning import open_records, tune
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         one = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         one.add_argument(
             "--target",
-            help="an arch (sm_90), a kind (llvm, metal), a tag (nvidia/nvidia-h100) or JSON; "
+            help="an arch (sm_90, gfx942), a kind (llvm), a tag (nvidia/nvidia-h100) or JSON; "
             "by default this machine's CUDA GPU, or else its CPU",
         )
         one.set_defaults(command=command)
@@ -94,6 +94,8 @@ def _parser() -> argparse.ArgumentParser:
 def _target(text: str | None) -> Any:
     if text is None:
         return tvm.target.Target.from_device("cuda" if tvm.cuda().exist else "cpu")
+    if text.startswith("gfx"):
+        return as_target({"kind": "rocm", "mcpu": text})
     if text.startswith("sm_"):
         return as_target({"kind": "cuda", "arch": text})
     return as_target(text)
@@ -188,7 +190,7 @@ def _bench(arguments: argparse.Namespace, target: Any) -> Iterator[str]:
     with nullcontext() if arguments.work_dir is None else open_records(arguments.work_dir):
         yield str(explain(func, target))
         compiled = tvm.compile(func, target, tir_pipeline="numerics")
-    arrays = [sample.array(seed) for seed, sample in enumerate(samples_for(analyze(func)))]
+    arrays = [sample.array(seed) for seed, sample in enumerate(samples_for(find_matmul(func)))]
     seconds = seconds_per_call(compiled.mod["main"], argument_sets(arrays, device))
     gflops = 2 * arguments.m * arguments.n * arguments.k / seconds / 1e9
     bandwidth = sum(array.nbytes for array in arrays) / seconds / 1e9

@@ -1,6 +1,7 @@
 """What a user's `target` argument means to this package."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -25,8 +26,10 @@ def cuda_chip(target: Any) -> CudaChip | None:
     """The chip of a CUDA target, if it is one with mma.sync. sm_90 and sm_90a are the same chip."""
     if target.kind.name != "cuda":
         return None
-    number = re.fullmatch(r"sm_(\d+)[af]?", str(target.attrs["arch"]))
-    return CUDA_CHIPS.get(int(number[1])) if number else None
+    number = re.fullmatch(r"sm_(\d+)([af]?)", str(target.attrs["arch"]))
+    if number is None or (chip := CUDA_CHIPS.get(int(number[1]))) is None:
+        return None
+    return chip if number[2] == "a" else replace(chip, has_cvt_rs=False)
 
 
 def rocm_chip(target: Any) -> RocmChip | None:

@@ -5,14 +5,18 @@ from typing import Any
 
 from tvm import te, tirx
 
-from .descriptions.arguments import require_one_of
+from .descriptions.arguments import require_integer, require_one_of
 from .descriptions.dtypes import ELEMENT_TYPES, accumulator_dtype
-from .descriptions.formats import find_format
+from .descriptions.formats import FORMATS
+from .descriptions.repacking import HEADROOM, REPACKED
+from .expressions import repacked
+from .expressions.experts import experts_of_rows
 from .expressions.extents import block_extent, extent, row_extent
 from .expressions.mx_conversion import decoded, placeholders
+from .expressions.script import Expr
 from .expressions.stochastic import ROUNDED_DTYPES, random_bits, stochastic_round
 from .intrinsics.upcast import UPCAST_DTYPES
-from .schedules.problem import ALLOW_TF32
+from .schedules.problem import ALLOW_TF32, CONSTANT_WEIGHTS
 
 _INPUT_DTYPES = [dtype for dtype in ELEMENT_TYPES if dtype not in ("int4", "int32")]
 _OUTPUT_DTYPES = [dtype for dtype in ELEMENT_TYPES if dtype not in ("int4", "tf32")]
@@ -42,6 +46,37 @@ def matmul(
     the sum. dtype "tf32" is float32 that may be rounded to tf32. With RoundingMode.RS, two int64,
     the seed and the offset, go just before C.
     """
+    return _product((), m, n, k, dtype, weight, out_dtype, rounding)
+
+
+def grouped_matmul(
+    experts: int,
+    m: int | str,
+    n: int,
+    k: int,
+    dtype: str = "bfloat16",
+    weight: str | None = None,
+    out_dtype: str | None = None,
+    rounding: RoundingMode = RoundingMode.RN,
+) -> Any:
+    """`matmul` with W[experts, n, k], of which each row of A meets one: see `experts_of_rows`.
+
+    The counts, int32[experts], go right after the weights: (A, W, counts, C).
+    """
+    stack = extent("experts", require_integer("experts", experts, minimum=1))
+    return _product((stack,), m, n, k, dtype, weight, out_dtype, rounding)
+
+
+def _product(
+    stack: tuple[Expr, ...],
+    m: int | str,
+    n: int,
+    k: int,
+    dtype: str,
+    weight: str | None,
+    out_dtype: str | None,
+    rounding: RoundingMode,
+) -> Any:
     require_one_of("dtype", dtype, _INPUT_DTYPES)
     require_one_of("rounding", rounding, RoundingMode)
     storage, acc_dtype = ELEMENT_TYPES[dtype].storage, accumulator_dtype(dtype)
@@ -55,33 +90,61 @@ def matmul(
     rows, cols, depth = row_extent("m", m), extent("n", n), extent("k", k)
 
     a = te.placeholder((rows, depth), storage, "A")
-    if weight is None:
-        w = te.placeholder((cols, depth), storage, "W")
-        weights, tensor_scale = [w], []
-    else:
-        fmt = find_format("weight", weight)
-        require_one_of("with a weight format, dtype", dtype, UPCAST_DTYPES)
-        codes, scales, *tensor_scale = weights = placeholders(fmt, cols, block_extent(k, fmt))
-        w = decoded(fmt, codes, scales, "float32", "W")
-
+    weights, w, factor = _weights((*stack, cols), k, dtype, weight)
+    counts = [te.placeholder(stack, "int32", "counts")] if stack else []
+    routes = [experts_of_rows(one, rows) for one in counts]
     r = te.reduce_axis((0, depth), "k")
-    sums = te.compute(
-        (rows, cols),
-        lambda i, j: te.sum(a[i, r].astype(acc_dtype) * w[j, r].astype(acc_dtype), r),
-        "sums",
-    )
+
+    def total_at(i: Expr, j: Expr) -> Expr:
+        own = w[(*(expert[i] for expert in routes), j, r)]
+        return te.sum(a[i, r].astype(acc_dtype) * own.astype(acc_dtype), r)
+
+    sums = te.compute((rows, cols), total_at, "sums")
 
     def result(i: Any, j: Any) -> Any:
         # TVM never runs the init of an empty reduction.
         total = sums[i, j] if k else tirx.const(0, acc_dtype)
-        total = total * tensor_scale[0][0] if tensor_scale else total
+        total = total if factor is None else total * factor
         if is_stochastic and k:
             return stochastic_round(total, out_dtype, random_bits(noise[0], noise[1], i, j))
         return total.astype(out_dtype)
 
     c = te.compute((rows, cols), result, "C")
-    func = te.create_prim_func([a, *weights, *noise, c])
+    func = te.create_prim_func([a, *weights, *counts, *noise, c])
     return allow_tf32(func) if dtype == "tf32" else func
+
+
+def _weights(
+    rows: tuple[Expr, ...], k: int, dtype: str, weight: str | None
+) -> tuple[list[Any], Any, Expr | None]:
+    """The parameters, the tensor of their values, and any factor by which the sums fall short."""
+    if weight is None:
+        w = te.placeholder((*rows, extent("k", k)), ELEMENT_TYPES[dtype].storage, "W")
+        return [w], w, None
+    require_one_of("weight", weight, [*FORMATS, REPACKED.name])
+    if weight == REPACKED.name:
+        require_one_of(f"with weight={weight!r}, dtype", dtype, ["bfloat16"])
+        words, scales = repacked.placeholders(*rows, block_extent(k, REPACKED))
+        return [words, scales], repacked.decoded(words, scales, "float32", "W"), 2.0**HEADROOM
+    fmt = FORMATS[weight]
+    require_one_of("with a weight format, dtype", dtype, UPCAST_DTYPES)
+    codes, scales, *tensor_scale = inputs = placeholders(fmt, *rows, block_extent(k, fmt))
+    factor = tensor_scale[0][0] if tensor_scale else None
+    return inputs, decoded(fmt, codes, scales, "float32", "W"), factor
+
+
+def constant_weights(func: Any, *parameters: int) -> Any:
+    """`func`, with a promise that no kernel in flight writes the parameters of these numbers.
+
+    A CUDA kernel for a few rows may then load them while the previous kernel is still running.
+    """
+    if not isinstance(func, tirx.PrimFunc):
+        raise TypeError(f"func must be a PrimFunc, not {type(func).__name__}")
+    if not parameters:
+        raise ValueError("name the weights by their numbers, as in constant_weights(func, 1, 2)")
+    for number in parameters:
+        require_one_of("a parameter's number", number, range(len(func.params)))
+    return func.with_attr(CONSTANT_WEIGHTS, list(map(int, parameters)))
 
 
 def allow_tf32(func: Any) -> Any:

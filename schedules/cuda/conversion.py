@@ -121,7 +121,7 @@ class _Dequantize(_Stream):
         held = scratch("codes", _FEWEST_DECODED // self.conversion.fmt.codes_per_byte, "uint8")
         source, words = _flat(codes, index * self.code_bytes), int(held.shape[0]) // 4
         if self.piece == _FEWEST_DECODED:
-            _copy_words(held[0], source, words)
+            copy_words(held[0], source, words)
         else:  # the compiler drops the decoding of the rest
             bits = alias("bits", source, 1, f"uint{8 * self.code_bytes}")[0].astype("uint32")
             for word in range(words):
@@ -143,7 +143,7 @@ class _Dequantize(_Stream):
             exact = [values[i] for i in range(self.piece)]
             values = cuda_encode.scaled_and_narrowed(exact, tensor_scale, dtype)
         with when(exists):
-            _copy_words(_flat(self.params[-1], index * self.piece), values[0], _VECTOR_BYTES // 4)
+            copy_words(_flat(self.params[-1], index * self.piece), values[0], _VECTOR_BYTES // 4)
 
 
 class _Quantize(_Stream):
@@ -160,7 +160,7 @@ class _Quantize(_Stream):
     def load(self, index: Expr) -> tuple[Buffer, ...]:
         count = self.piece * self.value_bytes // 4
         words = scratch("words", count, "uint32")
-        _copy_words(words[0], _flat(self.params[0], index * self.piece), count)
+        copy_words(words[0], _flat(self.params[0], index * self.piece), count)
         return (words,)
 
     def convert(
@@ -180,7 +180,7 @@ class _Quantize(_Stream):
         )
         packed = cuda_encode.packed_codes(fmt, values, scale, tensor_scale)
         with when(exists):
-            _copy_words(_flat(codes, index * self.code_bytes), packed[0], self.code_bytes // 4)
+            copy_words(_flat(codes, index * self.code_bytes), packed[0], self.code_bytes // 4)
             with when(self.pieces_per_block == 1 or index % self.pieces_per_block == 0):
                 store(_flat(scales, index // self.pieces_per_block), scale.astype("uint8"))
 
@@ -191,7 +191,7 @@ def _flat(matrix: Buffer, offset: Expr) -> Expr:
     return alias(f"{matrix.name}_flat", matrix[0, 0], size, str(matrix.dtype))[offset]
 
 
-def _copy_words(target: Expr, source: Expr, count: int) -> None:
+def copy_words(target: Expr, source: Expr, count: int) -> None:
     """Copy 32-bit words from one element on to another, in the widest vectors."""
     to, of = alias("to", target, count), alias("of", source, count)
     width = min(count, _VECTOR_BYTES // 4)

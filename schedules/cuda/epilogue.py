@@ -6,7 +6,7 @@ whichever way the output lies.
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -32,6 +32,7 @@ from ..problem import evaluate_at, target_of
 from ..tiles import ceil_div, is_inside, rows_in_use
 from .operands import SHARED, fragment_at
 from .plan import Place, Plan
+from .results import evaluate_run
 from .synchronization import sync_block, sync_cluster
 
 _VECTOR_BYTES = 16
@@ -78,6 +79,8 @@ class Epilogue:
     @cached_property
     def _width(self) -> int:
         matmul, widest = self.plan.matmul, _VECTOR_BYTES // self.element_bytes
+        if self.plan.grouped_rows and not self.transposed:  # a group may start at any row
+            return 1
         return min(
             matmul.vector_width(target_of(out), self.axes[1], widest) for out in matmul.outputs
         )
@@ -100,7 +103,7 @@ class Epilogue:
             with when(
                 share % threads == 0 or within_share < share,
                 used[0] * per_row % split == 0 or vector < used[0] * per_row,
-                *map(is_inside, position, self.axes, used),
+                *map(place.has_row, position, self.axes, used),
             ):
                 totals = self._totals(staging, *local)
                 for output in self.plan.matmul.outputs:
@@ -151,9 +154,7 @@ class Epilogue:
             with unrolled("i", width) as i:
                 store(at(target_of(output), i), at(output.value, i))
             return
-        values = scratch("values", width, dtype)
-        with unrolled("i", width) as i:
-            store(values[i], at(output.value, i))
+        values = evaluate_run(width, partial(at, output.value), self.plan.chip.has_cvt_rs)
         packed = alias("packed", values[0], words)[_run(0, words)]
         store(alias("output", at(target_of(output), 0), words)[_run(0, words)], packed)
 

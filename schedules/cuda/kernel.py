@@ -6,22 +6,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
-from math import prod
+from math import ceil, prod
 from typing import Any, ClassVar, Protocol
 
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from ...descriptions.cuda_chips import WARP_LANES
 from ...expressions.script import Buffer, Expr, named, unrolled, when
 from ...intrinsics.intrinsic import tensorize_placed
 from ...intrinsics.mma import Fill
 from ...passes.lowering import SELF_CONTAINED
 from ...passes.swizzle import SWIZZLES
-from ..tiles import ceil_div
+from ..problem import Axis
+from ..tiles import ceil_div, rows_in_use
+from .groups import Group, find_group
 from .operands import SHARED, allocate_fragments, fragment_at, registers_of
 from .panels import Panel
 from .plan import Place, Plan, locate
+from .synchronization import DEPENDENT_LAUNCH
 
 REGISTERS_PER_SM = 65536
 _MOST_REGISTERS = 255
@@ -54,6 +58,7 @@ class Kernel(ABC):
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self._group: Group | None = None
 
     @cached_property
     def shared_bytes(self) -> int:
@@ -97,15 +102,23 @@ class Kernel(ABC):
         return min(available // needed, REGISTERS_PER_SM // self.block_registers)
 
     @cached_property
+    def blocks(self) -> int:
+        """How many tiles there are, or are likely to be, each block of a cluster counting."""
+        plan, matmul = self.plan, self.plan.matmul
+        along_a = _likely_count(matmul.a.rows, plan.block_a * plan.tiling.multicast)
+        if rows := plan.grouped_rows:
+            along_b = ceil(
+                rows.likely_tiles(rows_in_use(rows, plan.block_b), _ASSUMED_DYNAMIC_EXTENT)
+            )
+        else:
+            along_b = _likely_count(matmul.batch, 1) * _likely_count(matmul.b.rows, plan.block_b)
+        return along_a * along_b * plan.cluster
+
+    @cached_property
     def load(self) -> tuple[int, int]:
         """The blocks that the busiest multiprocessor runs, and the K tiles of each."""
-        plan = self.plan
-        units = 1, plan.block_a * plan.tiling.multicast, plan.block_b, plan.block_k
-        *jobs, k_tiles = (
-            count if isinstance(count, int) else -(-_ASSUMED_DYNAMIC_EXTENT // unit)
-            for count, unit in zip((*plan.grid, plan.k_tiles), units, strict=True)
-        )
-        return -(-prod(jobs) * plan.cluster // self._usable_multiprocessors), k_tiles
+        k_tiles = _likely_count(self.plan.matmul.k, self.plan.block_k * self.plan.tiling.split_k)
+        return ceil_div(self.blocks, self._usable_multiprocessors), k_tiles
 
     @property
     def _usable_multiprocessors(self) -> int:
@@ -127,8 +140,7 @@ class Kernel(ABC):
             with when(*(count > 0 for count in self.plan.grid)), ExitStack() as launch:
                 self._emit(launch)
         attributes: dict[str, Any] = {SWIZZLES: self._swizzles(), SELF_CONTAINED: True}
-        if self.plan.chip.has_dependent_launch:  # the flag is so spelled in TVM
-            attributes["tirx.kernel_launch_params"] = ["tirx.use_programtic_dependent_launch"]
+        attributes |= DEPENDENT_LAUNCH if self.plan.chip.has_dependent_launch else {}
         func = self.plan.matmul.func.with_body(builder.get().body)
         return tensorize_placed(func.with_attr(attributes))
 
@@ -168,7 +180,26 @@ class Kernel(ABC):
 
     def _place(self, number: Expr, warp: Expr) -> Place:
         """Where a warp works during the block's n-th job."""
-        return locate(self.plan, self._first_job + number * self._clusters, warp, self._rank)
+        return locate(
+            self.plan, self._first_job + number * self._clusters, warp, self._rank, self._group
+        )
+
+    def _enter_group(self, launch: ExitStack) -> None:
+        """In a grouped matmul, find the block's rows, and do what follows only if it has some."""
+        plan = self.plan
+        if rows := plan.grouped_rows:
+            height, tile = rows_in_use(rows, plan.block_b), self._first_job // plan.grid[1]
+            self._group = find_group(rows, height, tile, plan.tile.lanes, WARP_LANES)
+            launch.enter_context(when(self._group.end > 0))
+
+    def _prefetch(self, panels: Sequence[Panel], warp: Expr) -> None:
+        """Ask the L2 for the start of A, while the previous kernel runs."""
+        plan = self.plan
+        k_tiles = ceil_div(plan.tiling.prefetch_kib * 1024, panels[0].bytes)
+        if k_tiles and isinstance(plan.k_tiles, int) and not plan.grouped_rows:
+            place = self._place(0, warp)
+            for panel in panels:
+                panel.prefetch(place, place.rank * plan.k_tiles, min(k_tiles, plan.k_tiles))
 
     def _carve(self, name: str, offset: int, shape: tuple[int, ...], dtype: str) -> Buffer:
         """A buffer at a byte offset in the pool."""
@@ -215,3 +246,7 @@ class Kernel(ABC):
         with unrolled("i", counts[0]) as i, unrolled("j", counts[1]) as j:
             Fill(tile).place(fragment_at(sums, i, j))
         return sums
+
+
+def _likely_count(axis: Axis, tile: int) -> int:
+    return int(ceil_div(_ASSUMED_DYNAMIC_EXTENT if axis.bound is None else axis.bound, tile))

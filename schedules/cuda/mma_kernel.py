@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from math import inf
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -51,6 +52,8 @@ class MmaKernel(Kernel):
     def fault(self) -> str | None:
         if self.plan.warps > _MOST_WARPS:
             return f"{self.plan.warps} warps are more than {_MOST_WARPS}"
+        if self.plan.tiling.early and self.plan.tiling.prefetch_kib:
+            return "early loads take the place of the prefetch"
         if any(x.panels[0].shape[1].bit_count() != 1 for x in (self.a, self.b)):
             return "a transposed tile's width must be a power of two"
         return super().fault()
@@ -58,14 +61,12 @@ class MmaKernel(Kernel):
     def cycles(self) -> float:
         plan, tiling, (blocks, k_tiles) = self.plan, self.plan.tiling, self.load
         together, b = min(blocks, self.resident_blocks), self.b.panels[0]
-        decoded_a_cycle = 55 if plan.issue_bound else 40
+        decoded_a_cycle = inf
+        if isinstance(self.a, MxOperand):
+            decoded_a_cycle = self.a.decoded_a_cycle * (2.2 if plan.issue_bound else 1.6)
         per_k_tile = (
             plan.block_a * b.bytes / 6700  # multiplying
-            + plan.block_a
-            * plan.block_k
-            * tiling.warps_b
-            * isinstance(self.a, MxOperand)
-            / decoded_a_cycle
+            + plan.block_a * plan.block_k * tiling.warps_b / decoded_a_cycle
             + self.a.panels[0].bytes / 84  # copying A
             + b.bytes * tiling.warps_a / 250  # loading B's fragments
         ) * (1 + 2.3 / (together * plan.warps))
@@ -88,11 +89,16 @@ class MmaKernel(Kernel):
         tiles = self._carve_tiles({})
         self.a.allocate()
         self.b.allocate()
-        first = self._place(0, warp)
+        early = {panel: tiles[panel] for panel in self.a.panels if plan.tiling.early}
+        if early:  # these copies join the first group that is committed
+            with unrolled("stage", plan.tiling.stages - 1) as stage:
+                self._copy(early, self._place(0, warp), Cursor(stage, stage), parts=1)
         if plan.chip.has_dependent_launch:
-            self._prefetch(first)
+            self._prefetch(self.a.panels, warp)
             await_previous_kernel()
-        self._fill_pipeline(tiles, first)
+        self._enter_group(launch)
+        first = self._place(0, warp)
+        self._fill_pipeline({panel: tiles[panel] for panel in tiles if panel not in early}, first)
         with self._each_job() as job:
             place = self._place(job, warp) if self.is_persistent else first
             sums = self._cleared_sums()
@@ -103,30 +109,22 @@ class MmaKernel(Kernel):
                     self._fill_pipeline(tiles, self._place(job + 1, warp))
             self.epilogue.emit(self._carve_staging(), sums, place)
 
-    def _prefetch(self, place: Place) -> None:
-        plan = self.plan
-        k_tiles = ceil_div(plan.tiling.prefetch_kib * 1024, self.a.panels[0].bytes)
-        if k_tiles and isinstance(plan.k_tiles, int):
-            for panel in self.a.panels:
-                panel.prefetch(place, place.rank * plan.k_tiles, min(k_tiles, plan.k_tiles))
-
     def _copy(self, tiles: dict[Panel, Buffer], place: Place, cursor: Cursor, parts: int) -> None:
         """Issue one part of the copies of the block's n-th K tile, if it has so many."""
         k_tiles = self.plan.k_tiles
         absolute = replace(cursor, k_tile=place.rank * k_tiles + cursor.k_tile)
-        for panel in self.panels:
-            panel.copy(tiles[panel], place, absolute, cursor.k_tile < k_tiles, parts)
-        with when(cursor.step == parts - 1):
-            commit_copies()
+        for panel, tile in tiles.items():
+            panel.copy(tile, place, absolute, cursor.k_tile < k_tiles, parts)
 
     def _fill_pipeline(self, tiles: dict[Panel, Buffer], place: Place) -> None:
         with unrolled("stage", self.plan.tiling.stages - 1) as stage:
             self._copy(tiles, place, Cursor(stage, stage), parts=1)
+            commit_copies()
 
     def _run_pipeline(self, tiles: dict[Panel, Buffer], sums: Buffer, place: Place) -> None:
         """Copies run `stages - 1` K tiles ahead of the products, and fragments one step ahead."""
         plan, stages, steps = self.plan, self.plan.tiling.stages, self.plan.tiling.steps
-        first = place.rank * plan.k_tiles
+        first, parts = place.rank * plan.k_tiles, steps - 1 if stages > 2 else 1
 
         def fetch(cursor: Cursor) -> None:
             self.a.fetch(tiles, place, cursor)
@@ -145,7 +143,9 @@ class MmaKernel(Kernel):
                     fetch(Cursor(following, first + number + 1))
                 # Given the slack, copies go out a few at a time between the products.
                 ahead = Cursor(previous, number + stages - 1, step)
-                self._copy(tiles, place, ahead, parts=steps - 1 if stages > 2 else 1)
+                self._copy(tiles, place, ahead, parts)
+                with when(step == parts - 1):
+                    commit_copies()
                 self.a.multiply(sums, self.b, step)
 
         if plan.issue_bound and all(panel.is_asynchronous for panel in self.panels):

@@ -14,11 +14,13 @@ from tvm.script.ir_builder import tirx as T
 from ...descriptions.formats import E8M0
 from ...descriptions.layouts import Step
 from ...descriptions.mma import MmaTile, instructions_for
+from ...descriptions.repacking import REPACKED
 from ...expressions.cuda_decode import ptx
 from ...expressions.script import Buffer, Expr, Window, alias, named, store, unrolled
 from ...intrinsics.cuda_upcast import MODEST_SCALES, CudaUpcast
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.mma import Compute, Fill
+from ...intrinsics.repacked import WordLoad, WordUpcast
 from ...intrinsics.transfers import Load
 from .operands import BUFFERS, SHARED, DenseOperand, allocate_fragments, fragment_at
 from .panels import Cursor, Panel
@@ -54,7 +56,9 @@ class MxOperand(DenseOperand):
         operand, dtype = plan.matmul.a, plan.tile.storage("A")
         assert operand.quantized is not None
         fmt = operand.quantized.fmt
-        if load is None and fmt.codes_per_byte == 1:
+        if fmt is REPACKED:
+            load = WordLoad(plan.tile, "A", SHARED)
+        elif load is None and fmt.codes_per_byte == 1:
             load = _ByteCodeLoad(plan.tile, "A", SHARED)
         # Loading 4-bit codes like a fragment of bytes hands each lane one word of each of its rows.
         bytes_tile = MmaTile(instructions_for(plan.chip.sm, "uint8", "int32")[0])
@@ -62,7 +66,10 @@ class MxOperand(DenseOperand):
         # float16 cannot hold every scaled weight, so there the scale meets each block's sum.
         scaled = dtype != "float16" or operand.dtype == dtype or fmt.scale is not E8M0
         self.upcast = CudaUpcast(fmt, dtype, _RUN, "warp", "warp", scaled, plan.chip.has_fp8_cvt)
+        if fmt is REPACKED:
+            self.upcast = WordUpcast(fmt, dtype, _RUN, "warp", "warp")
         self._hopes_for_modest_scales = plan.issue_bound and scaled and fmt.name == "mxfp4"
+        self.decoded_a_cycle = 48 if fmt is REPACKED else 25  # by one multiprocessor, beside wgmma
         self.layout = plan.tile.layout("A")
         self._firsts = range(0, self.layout.elements, _RUN)  # of each row that a lane holds
 
@@ -87,7 +94,8 @@ class MxOperand(DenseOperand):
                 row += place.warp_a + number * rows
                 column = (first_k + k) // self.upcast.fmt.block_size
                 column += panel.skew(place, place.first_a + row, cursor.k_tile)
-                scale = tiles[panel][cursor.slot, row, column].astype(self.scales.dtype)
+                place_in_tile = (column, row) if panel.source.transposed else (row, column)
+                scale = tiles[panel][(cursor.slot, *place_in_tile)].astype(self.scales.dtype)
                 store(self.scales[cursor.step % BUFFERS, number, lane, held], scale)
 
     def decode(self, step: Expr) -> Buffer:
@@ -99,7 +107,7 @@ class MxOperand(DenseOperand):
 
         def emit(upcast: CudaUpcast, lane: Expr) -> None:
             with unrolled("i", self.count) as i, unrolled("row", len(self._firsts)) as row:
-                codes = row * _RUN // upcast.fmt.codes_per_byte
+                codes = row * (self.load.layout.elements // len(self._firsts))
                 upcast.place(
                     Window(values, (i, lane, row * _RUN)),
                     *[Window(self.scales, (buffer, i, lane, row))] * upcast.scaled,
@@ -107,7 +115,10 @@ class MxOperand(DenseOperand):
                 )
 
         with each_lane(self.layout.lanes) as lane:
-            emit(replace(self.upcast, modest=self._hopes_for_modest_scales), lane)
+            emit(
+                replace(self.upcast, modest=True) if self._hopes_for_modest_scales else self.upcast,
+                lane,
+            )
             if self._hopes_for_modest_scales:
                 # Decode again if a scale was too large. The loop runs at most once; an `if` would
                 # be predicated, and so cost its issue slots even when it is skipped.

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.layouts import Layout
 from ...expressions.script import Buffer, Expr, Window, item_bytes, named, unrolled
+from ...intrinsics.intrinsic import Parameter
 from ...intrinsics.mma import Compute
 from ...intrinsics.transfers import Load
 from ...passes.swizzle import conflict_free_toggles
@@ -34,6 +36,31 @@ def fragment_at(fragments: Buffer, *indices: Expr) -> Window:
     return Window(fragments, (*indices, 0, 0))
 
 
+@dataclass(frozen=True)
+class _RepeatingLoad(Load):
+    """Fills a fragment from a tile that has fewer rows, by repeating them."""
+
+    rows: int = 1
+
+    def name_parts(self) -> Sequence[str]:
+        return *super().name_parts(), f"rows{self.rows}"
+
+    def parameters(self) -> Sequence[Parameter]:
+        fragment, memory = super().parameters()
+        return fragment, replace(memory, shape=(self.rows, memory.shape[1]))
+
+    def assignment(self, buffers: Sequence[Window], indices: Sequence[Expr]) -> tuple[Expr, Expr]:
+        return super().assignment([buffers[0], _Repeated(buffers[1], (self.rows,))], indices)
+
+    def implement(self, *buffers: Buffer) -> None:
+        super().implement(buffers[0], _Repeated(buffers[1], (self.rows,)))
+
+
+class _Repeated(Window):
+    def __getitem__(self, indices: tuple[Expr, Expr]) -> Expr:
+        return self.buffer[indices[0] % self.origin[0], indices[1]]
+
+
 class DenseOperand:
     """An operand that shared memory holds in the instruction's own type."""
 
@@ -44,6 +71,10 @@ class DenseOperand:
         # The instruction's B is K x N, so a B whose rows run along K counts as transposed.
         transposed = panels[0].source.transposed == (self.role == "A")
         self.load = load or Load(self.plan.tile, self.role, SHARED, transposed)
+        if panels[0].stored_rows < panels[0].block_rows:
+            self.load = _RepeatingLoad(
+                self.plan.tile, self.role, SHARED, transposed, panels[0].stored_rows
+            )
 
     @property
     def registers(self) -> int:

@@ -83,7 +83,14 @@ class Panel:
         """The tile's shape for one stage."""
         if self.source.transposed:
             return self.columns, self.block_rows
-        return self.block_rows, self._copied_columns
+        return self.stored_rows, self._copied_columns
+
+    @property
+    def stored_rows(self) -> int:
+        """The rows of the tile. With early loads, B's few repeat, to leave the next kernel room."""
+        used = rows_in_use(self.source.rows, self.block_rows)
+        is_sparse = self.role == "B" and self.plan.tiling.early and not self.source.transposed
+        return 1 << (used - 1).bit_length() if is_sparse and used < 8 else self.block_rows
 
     @property
     def bytes(self) -> int:
@@ -128,7 +135,7 @@ class Panel:
             row = self.first_row(place) + row
             column = k_tile * self.columns + column - self.skew(place, row, k_tile)
             wanted = [enabled, chunks % threads == 0 or chunk < chunks]
-            wanted.append(self._has_row(row))
+            wanted.append(self._has_row(place, row))
             self._copy_chunk(
                 tile[cursor.slot, line, along], self._element(place, row, column), column, wanted
             )
@@ -136,24 +143,22 @@ class Panel:
     def prefetch(self, place: Place, first_k_tile: Expr, k_tiles: int) -> None:
         """Ask the L2 for the first K tiles. A hint, so it is safe while the data may yet change."""
         source, threads = self.source, self.threads
-        if source.transposed or not source.alignment:
+        if not source.alignment:
             return
-        is_bulk = source.alignment == _WIDEST_COPY and not self.loose
-        length = k_tiles * self.columns
+        is_bulk = source.alignment == _WIDEST_COPY and not self.loose and not source.transposed
+        order = -1 if source.transposed else 1
+        lines, length = (rows_in_use(source.rows, self.block_rows), k_tiles * self.columns)[::order]
         step = length if is_bulk else _SECTOR_PAIR // self.element_bytes
-        per_row = ceil_div(length, step)
-        used_rows = rows_in_use(source.rows, self.block_rows)
+        per_line = ceil_div(length, step)
         with (
             each_lane(self.plan.tile.lanes) as lane,
-            unrolled("round", ceil_div(used_rows * per_row, threads)) as number,
+            unrolled("round", ceil_div(lines * per_line, threads)) as number,
         ):
             piece = number * threads + place.warp * self.plan.tile.lanes + lane
-            row = self.first_row(place) + piece // per_row
-            column = first_k_tile * self.columns + piece % per_row * step
+            row, column = (piece // per_line, piece % per_line * step)[::order]
+            row, column = self.first_row(place) + row, first_k_tile * self.columns + column
             with when(
-                piece < used_rows * per_row,
-                self._has_row(row),
-                column < source.columns.extent,
+                piece < lines * per_line, self._has_row(place, row), column < source.columns.extent
             ):
                 address = tirx.address_of(self._element(place, row, column))
                 if is_bulk:
@@ -177,7 +182,8 @@ class Panel:
     @cached_property
     def is_skewed(self) -> bool:
         """Whether its rows start at varying offsets in the tile."""
-        return self.loose and self._aligned_bytes < _NARROWEST_COPY and has_whole_words(self.source)
+        is_ragged = self._aligned_bytes < _NARROWEST_COPY and not self.source.transposed
+        return self.loose and is_ragged and has_whole_words(self.source)
 
     @property
     def _copy_bytes(self) -> int:
@@ -193,10 +199,10 @@ class Panel:
         most_skew = _NARROWEST_COPY - self._aligned_bytes
         return ceil_div(self.columns + most_skew, _NARROWEST_COPY) * _NARROWEST_COPY
 
-    def _has_row(self, row: Expr) -> Expr:
+    def _has_row(self, place: Place, row: Expr) -> Expr:
         """The blocks of a cluster lie side by side along A, and the last may be past its end."""
         cluster = self.plan.tiling.multicast if self.role == "A" else 1
-        return is_inside(
+        return place.has_row(
             row, self.source.rows, rows_in_use(self.source.rows, self.block_rows) * cluster
         )
 

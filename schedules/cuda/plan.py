@@ -10,8 +10,9 @@ from tvm.script.ir_builder import tirx as T
 from ...descriptions.cuda_chips import CudaChip
 from ...descriptions.mma import MmaTile
 from ...expressions.script import Expr, named
-from ..problem import Matmul
-from ..tiles import count_tiles
+from ..problem import Axis, Matmul
+from ..tiles import count_tiles, is_inside, rows_in_use
+from .groups import Group, GroupedRows
 
 _RASTER_GROUP = 8  # tiles of A that run side by side, so that they share tiles of B in the L2
 
@@ -33,6 +34,8 @@ class Tiling:
     split_k: int  # blocks of a cluster that share an output tile, each with a stretch of K
     prefetch_kib: int = 0  # of A, which a block asks the L2 for while the previous kernel runs
     multicast: int = 1  # blocks of a cluster, side by side along A, that share each load of B
+    holds: int = 0  # squares of results that wait in registers until the next tile has started
+    early: int = 0  # 1 if constant weights go to shared memory while the previous kernel runs
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,16 @@ class Plan:
     def grid(self) -> tuple[Expr, Expr, Expr]:
         """Jobs along the batch, A and B. One cluster of blocks does a job."""
         matmul = self.matmul
-        return (
-            count_tiles(matmul.batch, 1),
-            count_tiles(matmul.a.rows, self.block_a * self.tiling.multicast),
-            count_tiles(matmul.b.rows, self.block_b),
-        )
+        along_a = count_tiles(matmul.a.rows, self.block_a * self.tiling.multicast)
+        if rows := self.grouped_rows:
+            return 1, along_a, rows.most_tiles(rows_in_use(rows, self.block_b))
+        return count_tiles(matmul.batch, 1), along_a, count_tiles(matmul.b.rows, self.block_b)
+
+    @property
+    def grouped_rows(self) -> GroupedRows | None:
+        """The rows of B, if they are grouped by expert."""
+        rows = self.matmul.b.rows
+        return rows if isinstance(rows, GroupedRows) else None
 
     @property
     def cluster(self) -> int:
@@ -104,12 +112,24 @@ class Place:
     warp_a: Expr  # the warp's first rows, and its first column of a stage, within the block
     warp_b: Expr
     warp_k: Expr
+    group: Group | None = None
+
+    def has_row(self, row: Expr, axis: Axis, tile: int) -> Expr:
+        """Whether a row of a tile is the block's to read and write."""
+        if self.group and isinstance(axis, GroupedRows):
+            return row < self.group.end
+        return is_inside(row, axis, tile)
 
 
-def locate(plan: Plan, number: Expr, warp: Expr, rank: Expr) -> Place:
+def locate(plan: Plan, number: Expr, warp: Expr, rank: Expr, group: Group | None) -> Place:
     """The place of a warp in the block of some rank in the cluster that has the n-th job."""
     tiling, (m, n, _) = plan.tiling, plan.tile.shape
-    batch, tile_a, tile_b = _rasterize(number, *plan.grid[1:], _RASTER_GROUP // tiling.multicast)
+    if group:  # expert after expert, so that the jobs without a tile come last
+        batch, tile_a, first_b = group.expert, number % plan.grid[1], group.first
+    else:
+        side_by_side = _RASTER_GROUP // tiling.multicast
+        batch, tile_a, tile_b = _rasterize(number, *plan.grid[1:], side_by_side)
+        first_b = tile_b * plan.block_b
     if tiling.multicast > 1:
         tile_a, rank = tile_a * tiling.multicast + rank, 0
     return Place(
@@ -117,10 +137,11 @@ def locate(plan: Plan, number: Expr, warp: Expr, rank: Expr) -> Place:
         rank,
         batch,
         first_a=tile_a * plan.block_a,
-        first_b=tile_b * plan.block_b,
+        first_b=first_b,
         warp_a=warp % tiling.warps_a * (tiling.tiles_a * m),
         warp_b=warp // tiling.warps_a % tiling.warps_b * (tiling.tiles_b * n),
         warp_k=warp // (tiling.warps_a * tiling.warps_b),
+        group=group,
     )
 
 

@@ -14,12 +14,16 @@ from tvm import tirx
 
 from ...descriptions.dtypes import accumulator_dtype
 from ...descriptions.mma import MmaInstruction, instructions_for
+from ...descriptions.repacking import REPACKED
 from ...expressions.script import dtype_of, nodes_in
 from ...targets import cuda_chip
-from ..problem import ALLOW_TF32, Declined, Matmul
+from ..grouped import GroupedMatmul
+from ..problem import ALLOW_TF32, Axis, Declined, Matmul
 from ..rule import Decisions, Rule
 from ..sources import sources_of
+from .groups import with_grouped_rows
 from .kernel import Kernel
+from .repacked import repacked_sources, with_repacked_weights
 
 _WORTH_A_TRIAL = 1.3  # times the default's modelled cycles
 
@@ -27,7 +31,10 @@ _WORTH_A_TRIAL = 1.3  # times the default's modelled cycles
 class CudaRule(Rule):
     """A family of kernels on tensor cores."""
 
+    takes_groups = True
+
     def __init__(self, matmul: Matmul, target: Any) -> None:
+        matmul = with_repacked_weights(matmul)
         super().__init__(matmul, target)
         chip = cuda_chip(target)
         if chip is None:
@@ -41,11 +48,18 @@ class CudaRule(Rule):
             matmul = replace(matmul, b=replace(matmul.b, quantized=None))
         self.instruction = self._instruction(matmul)
         # Weights are decoded in registers as the instruction's A, and the shorter side is its N.
-        if matmul.b.quantized or (matmul.a.rows.size or 0) < (matmul.b.rows.size or 0):
+        if isinstance(matmul, GroupedMatmul):
+            matmul = with_grouped_rows(matmul)
+        elif matmul.b.quantized or _has_fewer_rows(matmul.a.rows, matmul.b.rows):
             matmul = matmul.swapped()
         self.oriented = matmul
-        self.sources_a = sources_of("a", matmul.a, matmul)
+        self.is_repacked = matmul.a.quantized is not None and matmul.a.quantized.fmt is REPACKED
+        self.sources_a = (repacked_sources if self.is_repacked else sources_of)(
+            "a", matmul.a, matmul
+        )
         (self.source_b,) = sources_of("b", matmul.b, matmul)
+        if isinstance(matmul, GroupedMatmul) and self.source_b.transposed:
+            raise Declined("grouped rows must not be neighbours in memory")
 
     @property
     def device(self) -> str:
@@ -110,6 +124,13 @@ class CudaRule(Rule):
         if not found or dtype == "int4" or (matmul.b.quantized and "float16" not in dtype):
             raise Declined(f"no rule multiplies {dtype} on sm_{self.chip.sm}")
         return found[-1]
+
+
+def _has_fewer_rows(one: Axis, other: Axis) -> bool:
+    """Rows without a bound are taken for tokens beside static weights, and otherwise for many."""
+    if one.bound is None:
+        return other.size is not None
+    return one.size is None if other.bound is None else one.bound < other.bound
 
 
 def _mentions_float8(matmul: Matmul) -> bool:

@@ -8,7 +8,10 @@ from itertools import product
 from typing import Any
 
 from ...descriptions.mma import MmaTile
-from ..problem import Declined, Matmul
+from ...descriptions.repacking import InOrderTile
+from ...expressions.script import loads_in
+from ..grouped import GroupedMatmul
+from ..problem import CONSTANT_WEIGHTS, Declined, Matmul
 from ..rule import Decisions
 from ..tiles import ceil_div
 from .kernel import Kernel
@@ -17,6 +20,7 @@ from .plan import Plan, Tiling
 from .rule import CudaRule
 
 FEW_ROWS = 32
+_PREFETCH_KIB = 16
 # warps_a, warps_b, warps_k, tiles_a, tiles_b, steps, stages: the order of Tiling's fields.
 Shape = tuple[int, int, int, int, int, int, int]
 
@@ -28,9 +32,8 @@ class MmaRule(CudaRule):
     def tile(self) -> MmaTile:
         """One instruction wide if that covers every row, and two long for MX weights."""
         one, rows = self.instruction, self.oriented.b.rows.bound
-        return MmaTile(
-            one, 1 if rows and rows <= one.n else 2, 2 if self.oriented.a.quantized else 1
-        )
+        kind = InOrderTile if self.is_repacked else MmaTile
+        return kind(one, 1 if rows and rows <= one.n else 2, 2 if self.oriented.a.quantized else 1)
 
     @property
     def splits(self) -> Sequence[int]:
@@ -59,6 +62,7 @@ class FewRows(MmaRule):
         rows = self.oriented.b.rows.bound
         if rows is None or rows > FEW_ROWS:
             raise Declined(f"both operands may have more than {FEW_ROWS} rows")
+        self._rows = rows
         self._tiles_b = ceil_div(rows, self.tile.shape[1])
 
     def choices(self) -> Mapping[str, Sequence[int]]:
@@ -71,8 +75,26 @@ class FewRows(MmaRule):
             "steps": (2, 4, 8),
             "stages": (2, 3, 4, 6, 8),
             "split_k": self.splits,
-            "prefetch_kib": (0, 16, 32) if self.chip.has_dependent_launch else (0,),
+            "prefetch_kib": (0, 8, 16, 32) if self._can_look_ahead else (0,),
+            "early": (0, 1) if self._can_look_ahead and self._has_constant_weights else (0,),
         }
+
+    def completed(self, decisions: Decisions) -> Decisions:
+        """Functions share a record whether or not their weights are constant."""
+        decisions = super().completed(decisions)
+        if decisions["early"] not in self.choices()["early"]:
+            return {**decisions, "early": 0, "prefetch_kib": _PREFETCH_KIB * self._can_look_ahead}
+        return decisions
+
+    @property
+    def _can_look_ahead(self) -> bool:
+        return self.chip.has_dependent_launch and not isinstance(self.matmul, GroupedMatmul)
+
+    @cached_property
+    def _has_constant_weights(self) -> bool:
+        func = self.matmul.func
+        constant = {func.params[int(number)] for number in func.attrs.get(CONSTANT_WEIGHTS, ())}
+        return {load.source for load in loads_in(self.oriented.a.value)} <= constant
 
     def shortlist(self) -> Iterable[Decisions]:
         # Rows of A, and the stages that keep enough of so many rows in flight.
@@ -81,8 +103,12 @@ class FewRows(MmaRule):
             (warps_a, 1, warps_k, tiles_a, self._tiles_b, 2, stages)
             for (warps_a, tiles_a, stages), warps_k in product(blocks, (8, 4, 1))
         )
-        prefetch = {"prefetch_kib": 16 if self.chip.has_dependent_launch else 0}
-        return ({**decisions, **prefetch} for decisions in self._with_each_split(shapes))
+        early = max(self.choices()["early"]) * (self._rows <= 4)
+        ahead = {
+            "early": early,
+            "prefetch_kib": _PREFETCH_KIB * (self._can_look_ahead and not early),
+        }
+        return ({**decisions, **ahead} for decisions in self._with_each_split(shapes))
 
 
 class ManyRows(MmaRule):

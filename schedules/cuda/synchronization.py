@@ -1,6 +1,13 @@
 """Barriers and waits, each one PTX instruction or two."""
 
+from typing import Any
+
 from tvm.script.ir_builder import tirx as T
+
+# Function attributes under which a kernel may start early; the flag is so spelled in TVM.
+DEPENDENT_LAUNCH: dict[str, Any] = {
+    "tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]
+}
 
 # A releasing barrier would flush writes to global memory too, which takes most of a microsecond.
 # TVM's PTX table lacks this fence.

@@ -10,12 +10,13 @@ from math import prod
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from ...expressions.script import Buffer, Expr, alias, item_bytes, scratch, store, unrolled, when
+from ...expressions.script import Buffer, Expr, alias, item_bytes, store, unrolled, when
 from ...intrinsics.fragments import each_lane
 from ..problem import evaluate_at, target_of
 from ..tiles import ceil_div, is_inside
 from .epilogue import rounded_result
 from .plan import Place, Plan
+from .results import evaluate_run
 
 _VECTOR = 8  # 16-bit results in one store
 
@@ -36,6 +37,7 @@ class WarpStore:
         matmul, output = plan.matmul, plan.matmul.outputs[0]
         return (
             plan.tiling.warps_k == plan.tiling.split_k == len(matmul.outputs) == 1
+            and not plan.grouped_rows
             and item_bytes(output.buffer.dtype) == 2
             and matmul.vector_width(target_of(output), matmul.b.rows, _VECTOR) == _VECTOR
         )
@@ -57,10 +59,11 @@ class WarpStore:
             row, column = layout.position(lane, 2 * pair)
             column += j * layout.shape[1]
             a, b = place.warp_a + i * self._rows + row, place.warp_b + column
-            values = scratch("values", 2, self.dtype)
-            for half in range(2):
-                total = sums[i, j, lane, 2 * pair + half]
-                store(values[half], rounded_result(plan, place, a, b + half, total))
+
+            def value_at(half: Expr) -> Expr:
+                return rounded_result(plan, place, a, b + half, sums[i, j, lane, 2 * pair + half])
+
+            values = evaluate_run(2, value_at, plan.chip.has_cvt_rs)
             target = alias("staged", staging[place.warp, row, column], 1)
             store(target[0], alias("word", values[0], 1)[0])
 

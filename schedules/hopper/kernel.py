@@ -22,13 +22,13 @@ from ...intrinsics.hopper_ptx import await_products
 from ..cuda.epilogue import Epilogue
 from ..cuda.kernel import REGISTERS_PER_SM, Kernel
 from ..cuda.mx_operand import MxOperand
-from ..cuda.operands import SHARED
+from ..cuda.operands import SHARED, registers_of
 from ..cuda.panels import Cursor, Panel
 from ..cuda.plan import Plan
 from ..cuda.synchronization import await_previous_kernel, sync_block, sync_cluster
 from ..sources import Source
 from ..tiles import ceil_div
-from .async_store import SIDE, AsyncStore
+from .async_store import AsyncStore
 from .operands import BoxedPanel, CodeGather
 from .products import CodedProducts, Products, PromotedProducts, Stage
 from .ring import EMPTY, FULL, Ring, initialize
@@ -36,6 +36,7 @@ from .tensor_maps import Strided
 
 _SPARE_REGISTERS = 32
 _PRODUCER_REGISTERS = 40  # when it gives the rest to the consumers
+_MOST_LENT_REGISTERS = 232
 _MOST_WARPGROUPS = 4
 _LONGEST_BOX = 256
 
@@ -76,10 +77,9 @@ class WgmmaKernel(Kernel):
             kind = PromotedProducts if self.tile.sums_coarsely else Products
             self.products = kind(self.tile, self.a, self.b)
         self._slabbed = [self.b] if self.weights else [self.a, self.b]  # what wgmma reads itself
-        has_whole_sums = tiling.warps_k == tiling.split_k == 1
         self.epilogue = Epilogue(plan)
-        if tensors.output and has_whole_sums and plan.block_b >= SIDE:
-            self.epilogue = AsyncStore(plan, tensors.output)
+        if tensors.output and AsyncStore.suits(plan):
+            self.epilogue = AsyncStore(plan, tensors.output, self._free_registers)
 
     @property
     def is_persistent(self) -> bool:
@@ -91,7 +91,18 @@ class WgmmaKernel(Kernel):
 
     @cached_property
     def registers(self) -> int:
+        kept = self.epilogue.registers if isinstance(self.epilogue, AsyncStore) else 0
+        return self._loop_registers + kept
+
+    @property
+    def _loop_registers(self) -> int:
         return self._sum_registers + self.products.registers + _SPARE_REGISTERS
+
+    @property
+    def _free_registers(self) -> int:
+        """What is left to a consumer if its block has a multiprocessor to itself."""
+        share = (REGISTERS_PER_SM // self.tile.lanes - _PRODUCER_REGISTERS) // self.plan.warps
+        return min(share, _MOST_LENT_REGISTERS) // 8 * 8 - self._loop_registers
 
     @property
     def block_registers(self) -> int:
@@ -102,11 +113,18 @@ class WgmmaKernel(Kernel):
         plan = self.plan
         if plan.warps > _MOST_WARPGROUPS:
             return f"{plan.warps} warpgroups are more than {_MOST_WARPGROUPS}"
+        if (
+            registers_of(self.tile.layout("C"), "float32") + _SPARE_REGISTERS
+            > self._launch_registers
+        ):
+            return "one instruction's sums must fit the registers that a thread starts with"
+        if plan.tiling.holds and not self.is_persistent:
+            return "only persistent blocks hold results back"
         if plan.tiling.multicast > 1 and not self.is_persistent:
             return "only persistent blocks share their loads"
         if max(self.a.shape[1], self.b.shape[1]) > _LONGEST_BOX:
             return f"a TMA box has at most {_LONGEST_BOX} lines"
-        if any(x.width_bytes != SWIZZLE_BYTES for x in self._slabbed):
+        if any(x.panel.shape[1] * x.panel.element_bytes % SWIZZLE_BYTES for x in self._slabbed):
             return "wgmma's operands must be whole boxes of 128-byte lines"
         if self.weights and self.a.shape[0] > 1:
             return "a stage's codes must fit in one box"
@@ -115,18 +133,23 @@ class WgmmaKernel(Kernel):
     def cycles(self) -> float:
         plan, tiling, (blocks, k_tiles) = self.plan, self.plan.tiling, self.load
         a, b = self.a.panel, self.b.panel
-        decoding = plan.block_a * plan.block_k / 23 if self.weights else 0
+        decoding = plan.block_a * plan.block_k / self.weights.decoded_a_cycle if self.weights else 0
         multiplying = plan.block_a * b.bytes / 4096
         loading = (a.bytes + b.bytes / tiling.multicast) / 75
-        sharing = (2 * a.bytes + b.bytes * (1 + plan.block_a / self.tile.shape[0])) / 142
+        reads_of_a = 1 if self.weights else 2
+        sharing = (reads_of_a * a.bytes + b.bytes * (1 + plan.block_a / self.tile.shape[0])) / 130
+        per_k_tile = max(multiplying, decoding, loading, sharing) + 60 / (tiling.stages - 2)
         # Decoding competes with wgmma for registers, and overlaps best with another warpgroup's.
-        per_k_tile = max(multiplying, decoding, loading, sharing) + 95 / (tiling.stages - 2)
-        per_k_tile += decoding * (0.6 if plan.warps > 1 else 1)
-        per_k_tile += sum(130 if panel.is_skewed else 50 for panel in self.scales)
-        writing = plan.block_a * plan.block_b * tiling.warps_k / (24 if self.is_persistent else 12)
+        together = 1 if self.is_persistent else min(blocks, self.resident_blocks)
+        per_k_tile += decoding * (1.1 if plan.warps * together > 1 else 1.7) + loading / 13
+        per_k_tile += sum(120 if panel.is_skewed else 35 for panel in self.scales)
+        results_a_cycle = 5.5 if not self.is_persistent else 24 if tiling.holds else 19
+        writing = plan.block_a * plan.block_b * tiling.warps_k / results_a_cycle
         waves = 1 if self.is_persistent else ceil_div(blocks, self.resident_blocks)
-        starting = 4400 * waves + 1000 * (plan.cluster > 1)
-        return float(blocks * (k_tiles * per_k_tile + writing) + starting)
+        # Busy multiprocessors share the L2, and the power that sets their clock.
+        crowding = 1 + 0.3 * self.blocks / (blocks * plan.chip.multiprocessors)
+        starting = 7500 * waves + 2000 * (plan.cluster > 1)
+        return float(blocks * (k_tiles * per_k_tile + writing) * crowding + starting)
 
     @property
     def _usable_multiprocessors(self) -> int:
@@ -134,10 +157,13 @@ class WgmmaKernel(Kernel):
         return self.plan.chip.multiprocessors * (10 if self.plan.cluster > 2 else 11) // 11
 
     @property
+    def _launch_registers(self) -> int:
+        return REGISTERS_PER_SM // (self.plan.threads + self.tile.lanes) // 8 * 8
+
+    @property
     def _lent_registers(self) -> int:
         """What each consumer may use after the producer gives up registers; 0 if none need to."""
-        groups, lanes = self.plan.warps + 1, self.tile.lanes
-        at_launch = REGISTERS_PER_SM // (groups * lanes) // 8 * 8
+        groups, at_launch = self.plan.warps + 1, self._launch_registers
         if self.registers <= at_launch:
             return 0
         return (at_launch * groups - _PRODUCER_REGISTERS) // self.plan.warps // 8 * 8
@@ -167,8 +193,11 @@ class WgmmaKernel(Kernel):
                 tensor.map.prefetch()
             producers = 1 + len(self.scales) * self.tile.lanes
             initialize(barriers, (producers, plan.warps * WARPGROUP_WARPS * plan.tiling.multicast))
+        with when(group == 0):
+            self._prefetch(self.panels[1:], 0)
         sync_cluster() if plan.tiling.multicast > 1 else sync_block()
         await_previous_kernel()
+        self._enter_group(launch)
 
         # The shuffle tells the compiler that a warp agrees on this, as wgmma's descriptors need.
         everyone = tirx.const(0xFFFFFFFF, "uint32")
@@ -217,6 +246,9 @@ class WgmmaKernel(Kernel):
             with each_lane(self.tile.lanes) as lane, when(exists):
                 ring.release_previous(lane % WARP_LANES, plan.tiling.multicast)
 
+        overlapping = epilogue if isinstance(epilogue, AsyncStore) else None
+        if overlapping:
+            overlapping.allocate()
         with self._each_job() as job:
             place, sums = self._place(job, group), self._cleared_sums()
             with T.serial(plan.k_tiles, unroll=False) as number:
@@ -224,10 +256,11 @@ class WgmmaKernel(Kernel):
                 ring.wait()
                 release = partial(release_previous, number > 0)
                 self.products.multiply(Stage(tiles, sums, place, cursor, release))
+                if overlapping:
+                    overlapping.work_beside(staging, sums, place, number, job > 0)
                 ring.advance()
             await_products(0)
             release_previous(True)
             epilogue.emit(staging, sums, place)
-        if isinstance(epilogue, AsyncStore):
-            with each_lane(self.tile.lanes) as lane:
-                epilogue.await_reads(lane, pending=0)
+        if overlapping:
+            overlapping.finish(staging, group, self._jobs > 0)

@@ -26,11 +26,6 @@ class BoxedPanel:
         self.shape = length // width, lines, width
         self.slabs = Slabs(lines, panel.source.transposed)
 
-    @property
-    def width_bytes(self) -> int:
-        """The length of a line."""
-        return self.shape[2] * self.panel.element_bytes
-
     def encode(self) -> None:
         """On the host: describe the source."""
         _, lines, width = self.shape

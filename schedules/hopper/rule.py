@@ -8,15 +8,19 @@ from typing import Any
 
 import tvm
 
-from ...descriptions.wgmma import WGMMA_DTYPES, WIDTHS, WgmmaTile
+from ...descriptions.repacking import REPACKED
+from ...descriptions.wgmma import WGMMA_DTYPES, WgmmaTile
 from ...expressions.script import item_bytes
 from ..cuda.kernel import Kernel
 from ..cuda.panels import has_whole_words
 from ..cuda.plan import Plan, Tiling
 from ..cuda.rule import CudaRule
+from ..grouped import GroupedMatmul
 from ..problem import Declined, Matmul, target_of
 from ..rule import Decisions
 from ..sources import Source
+from ..tiles import ceil_div
+from .async_store import SIDE
 from .kernel import Tensors, WgmmaKernel
 from .tensor_maps import Strided
 
@@ -33,14 +37,14 @@ class Warpgroups(CudaRule):
         scoped = tvm.target.Target.current(allow_none=True)
         if not self.chip.has_wgmma or (scoped and scoped.attrs.get("arch") == "sm_90"):
             raise Declined("wgmma needs sm_90a")
-        if dtype not in WGMMA_DTYPES or (matmul.b.rows.size or _FEWEST_ROWS) < _FEWEST_ROWS:
+        if dtype not in WGMMA_DTYPES or (matmul.b.rows.bound or _FEWEST_ROWS) < _FEWEST_ROWS:
             raise Declined(f"wgmma does not pay for so few rows, or lacks {dtype}")
         if (quantized := matmul.a.quantized) and (
-            (quantized.fmt.name, dtype) != ("mxfp4", "bfloat16")
+            (quantized.fmt.name, dtype) not in (("mxfp4", "bfloat16"), (REPACKED.name, "bfloat16"))
             or not has_whole_words(self.sources_a[1])
         ):
             raise Declined("the wgmma rule decodes only mxfp4, with scales in words, to bfloat16")
-        self._widths = WIDTHS[2:] if "float" in dtype else WIDTHS[2:-1]  # integers stop at 224
+        self._widths = tuple(range(32, 257 if "float" in dtype else 225, 16))
         a, b = self._addressable(self.sources_a[0]), self._addressable(self.source_b)
         self._tensors = Tensors(self.sources_a, self.source_b, a, b, self._output())
 
@@ -54,20 +58,35 @@ class Warpgroups(CudaRule):
             "stages": (3, 4, 5, 6, 8),
             "split_k": (1, 2, 4),
             "multicast": (1, 2),
+            "prefetch_kib": (0, 16),
+            "holds": (0, 2),
         }
 
     def shortlist(self) -> Iterable[Decisions]:
-        rows_of_a = (2, 1, 1), (2, 1, 2), (3, 1, 1), (1, 1, 1), (1, 2, 1), (1, 4, 1)
+        rows_of_a = (2, 1, 1), (2, 1, 2), (3, 1, 1), (1, 1, 1), (1, 2, 1), (1, 2, 2), (1, 4, 1)
+        pipelines = (8, 4), (8, 3), (4, 6), (4, 4), (4, 3), (2, 5)
         clusters = (1, 1), (1, 2), (2, 1), (4, 1)
-        pipelines = (4, 4), (4, 3), (4, 6), (2, 5)
-        for a, width, pipeline, cluster in product(rows_of_a, self._widths, pipelines, clusters):
-            yield dict(zip(self.choices(), (*a, width, *pipeline, *cluster), strict=True))
+        for a, width, cluster in product(rows_of_a, self._snug_widths(), clusters):
+            holds = 2 * (a[1] == cluster[0] == 1 and width >= SIDE and bool(self._tensors.output))
+            if a[2] * width <= max(self._widths):
+                for pipeline in pipelines:
+                    values = *a, width, *pipeline, *cluster, 16, holds
+                    yield dict(zip(self.choices(), values, strict=True))
 
     def planned(self, decisions: Decisions) -> Kernel:
         sizes, one = dict(decisions), self.instruction
         tile = WgmmaTile(one, sizes.pop("width") // one.n, 2 if self.oriented.a.quantized else 1)
         tiling = Tiling(warps_b=1, tiles_b=1, **sizes)
         return WgmmaKernel(Plan(self.oriented, tile, self.chip, tiling), self._tensors)
+
+    def _snug_widths(self) -> list[int]:
+        """Powers of two, and each width that covers B in fewer tiles than the next narrower."""
+        rows = self.oriented.b.rows.bound or 0
+        return [
+            width
+            for width in self._widths
+            if width.bit_count() == 1 or ceil_div(rows, width) < ceil_div(rows, width - 16)
+        ]
 
     def _addressable(self, source: Source) -> Strided:
         axes = (source.rows, source.columns)[:: 1 if source.transposed else -1]
@@ -78,6 +97,8 @@ class Warpgroups(CudaRule):
 
     def _output(self) -> Strided | None:
         matmul = self.oriented
+        if isinstance(matmul, GroupedMatmul):  # TMA cannot stop at the end of a group
+            return None
         if len(matmul.outputs) > 1 or item_bytes(matmul.outputs[0].buffer.dtype) != 2:
             return None
         axes = (matmul.a.rows, matmul.b.rows)[:: 1 if matmul.stores_along_a else -1]

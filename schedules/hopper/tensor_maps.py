@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import tvm
 from tvm import tirx
 
-from ...expressions.script import Expr, dtype_of, item_bytes
+from ...expressions.script import Expr, dtype_of, item_bytes, variables_in
 from ...intrinsics.tensor_maps import ALIGNMENT, TensorMap
 from ..problem import Axis, Matmul, evaluate_at
 
@@ -23,7 +23,8 @@ class Strided:
     @classmethod
     def of(cls, access: Expr, along: Axis, across: Axis, matmul: Matmul) -> Strided | None:
         """The tensor behind an access, or None if TMA cannot address it."""
-        axes = (along, across, matmul.batch)[: 3 if matmul.batch.iterators else 2]
+        is_batched = variables_in(access) & set(matmul.batch.iterators)
+        axes = (along, across, matmul.batch)[: 3 if is_batched else 2]
         width = ALIGNMENT // item_bytes(dtype_of(access))
         strides = [matmul.uniform_stride(access, axis) for axis in axes]
         if matmul.vector_width(access, along, width) < width or along.size == 0:

@@ -16,6 +16,7 @@ class CudaChip:
     sm: int
     shared_kib_per_block: int
     multiprocessors: int
+    has_cvt_rs: bool = False  # stochastic rounding, for a target that names the chip's "a" form
 
     @property
     def shared_bytes(self) -> int:
@@ -51,8 +52,8 @@ CUDA_CHIPS = {
         CudaChip(87, 163, 16),
         CudaChip(89, 99, 128),
         CudaChip(90, 227, 132),
-        CudaChip(100, 227, 148),
-        CudaChip(103, 227, 148),
+        CudaChip(100, 227, 148, has_cvt_rs=True),
+        CudaChip(103, 227, 148, has_cvt_rs=True),
         CudaChip(110, 227, 20),
         CudaChip(120, 99, 170),
         CudaChip(121, 99, 48),

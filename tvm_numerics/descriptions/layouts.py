@@ -14,6 +14,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from math import prod
 from typing import Any
 
 Step = tuple[int, int]
@@ -44,20 +46,30 @@ def weigh_bits(value: Index, weights: Sequence[int]) -> Index:
 
 @dataclass(frozen=True)
 class Layout:
-    """A one-to-one map from (lane, element index) to (row, column)."""
+    """A one-to-one map from (lane, element index) to (row, column).
+
+    For a side that is no power of two, each lane lacks the last `missing` elements.
+    """
 
     lane_steps: tuple[Step, ...]
     element_steps: tuple[Step, ...]
+    missing: int = 0
 
     def __post_init__(self) -> None:
-        rows, cols = self.shape
+        rows, cols = self._span
         expected = [(row, 0) for row in doublings(1, rows)] + [(0, c) for c in doublings(1, cols)]
-        if sorted(self.lane_steps + self.element_steps) != sorted(expected):
+        is_filled = prod(self.shape) == self.lanes * self.elements
+        if sorted(self.lane_steps + self.element_steps) != sorted(expected) or not is_filled:
             raise ValueError(f"{self} does not hold each element of a matrix exactly once")
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         """Rows and columns of the fragment."""
+        row, col = self.position(self.lanes - 1, self.elements - 1)
+        return row + 1, col + 1
+
+    @property
+    def _span(self) -> tuple[int, int]:
         steps = self.lane_steps + self.element_steps
         return 1 + sum(row for row, _ in steps), 1 + sum(col for _, col in steps)
 
@@ -69,7 +81,7 @@ class Layout:
     @property
     def elements(self) -> int:
         """How many elements each lane holds."""
-        return 1 << len(self.element_steps)
+        return (1 << len(self.element_steps)) - self.missing
 
     def row_index(self, lane: Index, i: Index) -> Index:
         """The row of the lane's element i."""
@@ -92,6 +104,7 @@ class Layout:
         return type(self)(
             tuple((col, row) for row, col in self.lane_steps),
             tuple((col, row) for row, col in self.element_steps),
+            self.missing,
         )
 
     def _coordinate(self, axis: int, lane: Index, i: Index) -> Index:
@@ -100,6 +113,6 @@ class Layout:
 
     def _gather(self, steps: tuple[Step, ...], row: Index, col: Index) -> Index:
         weight = {step: 1 << bit for bit, step in enumerate(steps)}
-        rows, cols = self.shape
+        rows, cols = self._span
         from_row = weigh_bits(row, [weight.get((r, 0), 0) for r in doublings(1, rows)])
         return from_row + weigh_bits(col, [weight.get((0, c), 0) for c in doublings(1, cols)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from .cuda_chips import WARP_LANES
@@ -49,9 +49,12 @@ class WgmmaTile(MmaTile):
     @cache  # noqa: B019
     def layout(self, operand: str) -> Layout:
         """The layout of "A" or "C"."""
-        warp = super().layout(operand)
+        whole = replace(self, n_repeats=1 << (self.n_repeats - 1).bit_length())
+        warp = MmaTile.layout(whole, operand)
+        lacking = (whole.n_repeats - self.n_repeats) * (operand == "C")
+        missing = lacking * self.instruction.layout("C").elements
         across_warps = tuple((row, 0) for row in doublings(self.instruction.m, self.shape[0]))
-        return Layout(warp.lane_steps + across_warps, warp.element_steps)
+        return Layout(warp.lane_steps + across_warps, warp.element_steps, missing)
 
     @cached_property
     def _k_order(self) -> list[int]:

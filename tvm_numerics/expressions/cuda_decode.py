@@ -11,7 +11,8 @@ from ..descriptions.formats import E4M3, E5M2, Encoding, Kind
 from .script import Expr, scratch, u32
 
 
-def _twice(half: int) -> Expr:
+def twice(half: int) -> Expr:
+    """Sixteen bits in both halves of a register."""
     return u32(half * 0x10001)
 
 
@@ -32,17 +33,17 @@ def e2m1_to_tiny_bfloat16(word: Expr) -> list[Expr]:
     of the exponent."""
     even, odd = word & u32(0x0F0F0F0F), (word >> u32(4)) & u32(0x0F0F0F0F)
     spread = [permute(even, odd, 0x8480 + 0x101 * byte) for byte in range(4)]  # [0, odd, 0, even]
-    return [pair * u32(1 << 12 | 1 << 6) & _twice(0x81C0) for pair in spread]
+    return [pair * u32(1 << 12 | 1 << 6) & twice(0x81C0) for pair in spread]
 
 
 def bfloat16_power_of_two(exponent: Expr) -> Expr:
     """2^exponent in both halves of a register, for exponents from -126 to 127."""
-    return tirx.convert(exponent + 127).astype("uint32") * _twice(0x80)
+    return tirx.convert(exponent + 127).astype("uint32") * twice(0x80)
 
 
 def multiply_bfloat16(pair: Expr, factor: Expr) -> Expr:
     """Before sm_90 there is only the fused form; adding -0 changes no product."""
-    return ptx("fma.rn.bf16x2", pair, factor, _twice(0x8000))
+    return ptx("fma.rn.bf16x2", pair, factor, twice(0x8000))
 
 
 def to_float16(element: Encoding, word: Expr, has_fp8_cvt: bool) -> list[Expr]:
@@ -58,7 +59,7 @@ def to_float16(element: Encoding, word: Expr, has_fp8_cvt: bool) -> list[Expr]:
         # 0x4C00 is 16, whose last place is 1 / 64, so the biased byte below it gives 18 + value.
         biased, exponents = word ^ u32(0x80808080), u32(0x4C4C4C4C)
         spread = [permute(biased, exponents, selector) for selector in (0x4140, 0x4342)]
-        return [ptx("sub.rn.f16x2", pair, _twice(0x4C80)) for pair in spread]
+        return [ptx("sub.rn.f16x2", pair, twice(0x4C80)) for pair in spread]
     return [_widen_bytes(element, permute(word, u32(0), s)) for s in (0x4140, 0x4342)]
 
 
@@ -76,12 +77,12 @@ def _look_up_nibbles(element: Encoding, word: Expr) -> list[Expr]:
 
 def _widen_bytes(element: Encoding, spread: Expr) -> Expr:
     """Put each code's fields in a float16's, then make up for the difference in bias."""
-    magnitude = spread & _twice((1 << element.magnitude_bits) - 1)
-    sign = spread << u32(15 - element.magnitude_bits) & _twice(0x8000)
+    magnitude = spread & twice((1 << element.magnitude_bits) - 1)
+    sign = spread << u32(15 - element.magnitude_bits) & twice(0x8000)
     placed = magnitude << u32(10 - element.mantissa_bits) | sign
     if element.first_nan is not None:  # from there up, a carry into bit 7 becomes 0x7E00
-        placed |= (magnitude + _twice(0x80 - element.first_nan) & _twice(0x80)) * u32(0xFC)
-    return ptx("mul.rn.f16x2", placed, _twice(30 - element.bias << 10))
+        placed |= (magnitude + twice(0x80 - element.first_nan) & twice(0x80)) * u32(0xFC)
+    return ptx("mul.rn.f16x2", placed, twice(30 - element.bias << 10))
 
 
 def split_float16(pair: Expr) -> list[Expr]:
@@ -102,5 +103,5 @@ def scale_to_bfloat16(encoding: Encoding, scale: Expr, has_fp8_cvt: bool, skip_n
         value = split_float16(to_float16(encoding, byte, has_fp8_cvt)[0])[0]
         return ptx("cvt.rn.bf16x2.f32", value, value)
     # As an exponent field, 0 is zero and 255 is infinity; they must become 2^-127 and NaN.
-    bits = tirx.max(byte * _twice(0x80), _twice(0x40))
+    bits = tirx.max(byte * twice(0x80), twice(0x40))
     return bits if skip_nan else ptx("fma.rn.bf16x2", bits, u32(0), bits)

@@ -31,11 +31,12 @@ def decoded(fmt: MxFormat, codes: Any, scales: Any, dtype: str, name: str) -> An
     return te.compute(shape, lambda *at: element_at(fmt, codes, scales, at, dtype), name)
 
 
-def placeholders(fmt: MxFormat, rows: Expr, k: Expr) -> list[Any]:
-    """A quantised matrix's codes, its scales, and its tensor scale if it has one."""
+def placeholders(fmt: MxFormat, *shape: Expr) -> list[Any]:
+    """A quantised tensor's codes, its scales, and its tensor scale if it has one."""
+    *rows, k = shape
     return [
-        te.placeholder((rows, k // fmt.codes_per_byte), "uint8", "codes"),
-        te.placeholder((rows, k // fmt.block_size), "uint8", "scales"),
+        te.placeholder((*rows, k // fmt.codes_per_byte), "uint8", "codes"),
+        te.placeholder((*rows, k // fmt.block_size), "uint8", "scales"),
         *[te.placeholder((1,), "float32", "tensor_scale")] * fmt.has_tensor_scale,
     ]
 

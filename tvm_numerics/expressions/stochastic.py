@@ -1,15 +1,20 @@
 """Stochastic rounding of float32, in integer arithmetic that every target gets right."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from typing import Any
 
+import tvm
 from tvm import te, tirx
 
 from ..descriptions.arguments import require_one_of
 from .mx_decode import EXPONENT_BIAS, INFINITY_BITS, MANTISSA_BITS
-from .narrow_floats import magnitude_bits
 from .philox import DEFAULT_ROUNDS, as_integer, as_unsigned, with_philox
-from .script import Expr, as_expr, dtype_of
+from .script import Expr, as_expr, dtype_of, u32
 
 # The mantissa bits and the exponent bias of each result.
 ROUNDED_DTYPES = {"bfloat16": (7, 127), "float16": (10, 15)}
@@ -50,22 +55,73 @@ def stochastic_round(value: Expr, dtype: str, bits: Expr, saturate: bool = False
     require_one_of("dtype", dtype, ROUNDED_DTYPES)
     value = as_expr(value)
     require_one_of("the dtype of value", dtype_of(value), ["float32"])
+    return Rounding(value, as_unsigned("bits", bits, "uint32"), dtype, bool(saturate)).expression
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """One call of `stochastic_round`. It stays an operator, so that rules can round in pairs."""
+
+    value: Expr
+    bits: Expr
+    dtype: str
+    saturate: bool
+
+    @staticmethod
+    def of(expr: Expr) -> Rounding | None:
+        """The rounding that `expr` is, if it is one."""
+        if not _is_call_of(expr, "tirx.reinterpret"):
+            return None
+        for saturate in (False, True):
+            if _is_call_of(code := expr.args[0], _operator(dtype_of(expr), saturate)):
+                return Rounding(code.args[0], code.args[1], dtype_of(expr), saturate)
+        return None
+
+    @property
+    def expression(self) -> Expr:
+        """The rounded value."""
+        name = _operator(self.dtype, self.saturate)
+        code = tirx.call_intrin("uint16", name, self.value, self.bits, attrs={})
+        return tirx.reinterpret(self.dtype, code)
+
+
+def _operator(dtype: str, saturate: bool) -> str:
+    return f"tirx.numerics_stochastic_{dtype}" + "_saturated" * saturate
+
+
+def _is_call_of(expr: Expr, name: str) -> bool:
+    return isinstance(expr, tvm.ir.Call) and getattr(expr.op, "name", None) == name
+
+
+def _in_integers(dtype: str, saturate: bool, call: Expr) -> Expr:
+    """The code of the result, for a scalar or a vector."""
+    lanes = dtype_of(call).removeprefix("uint16")
     kept, bias = ROUNDED_DTYPES[dtype]
     dropped, infinity = MANTISSA_BITS - kept, 2 * bias + 1 << kept
-    noise = (as_unsigned("bits", bits, "uint32") & tirx.const(2**dropped - 1, "uint32")).astype(
-        "int32"
-    )
-    magnitude = tirx.min(magnitude_bits(value), INFINITY_BITS)
+    word = tirx.Var("word", "int32" + lanes)
+    noise = (call.args[1] & u32(2**dropped - 1)).astype("int32" + lanes)
+    magnitude = tirx.min(word & 0x7FFFFFFF, INFINITY_BITS)
     if bias < EXPONENT_BIAS:
         rebiased = magnitude - (EXPONENT_BIAS - bias << MANTISSA_BITS)
         field, implicit_one = rebiased >> MANTISSA_BITS, 1 << MANTISSA_BITS
         significand = magnitude & implicit_one - 1 | implicit_one
         subnormal = significand >> tirx.max(tirx.min(1 - field, 31), 0)
         magnitude = tirx.Select(field > 0, rebiased, subnormal)
-    code = tirx.min(magnitude + noise >> dropped, infinity - saturate)
-    code = code | tirx.reinterpret("int32", value) >> 16 & 0x8000
-    code = tirx.Select(magnitude_bits(value) > INFINITY_BITS, _QUIET_NAN, code)
-    return tirx.reinterpret(dtype, code.astype("uint16"))
+    code = tirx.min(magnitude + noise >> dropped, infinity - saturate) | word >> 16 & 0x8000
+    code = tirx.Select(
+        word & 0x7FFFFFFF > INFINITY_BITS,
+        tirx.const(_QUIET_NAN, "int32").astype(dtype_of(code)),
+        code,
+    )
+    bound = tirx.reinterpret("int32" + lanes, call.args[0])
+    return tirx.Let(word, bound, code.astype(dtype_of(call)))
+
+
+for _variant in product(ROUNDED_DTYPES, (False, True)):
+    _name = _operator(*_variant)
+    tvm.ir.register_op_attr(_name, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+    tvm.ir.register_op_attr(_name, "TVectorizable", True)
+    tirx.register_intrin_lowering(_name, "default", f=partial(_in_integers, *_variant))
 
 
 def stochastic_cast(

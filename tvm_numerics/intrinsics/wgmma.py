@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from ..descriptions.wgmma import SWIZZLE_BYTES, WgmmaTile
-from ..expressions.script import Buffer, Expr, Window, alias, item_bytes
+from ..expressions.script import Buffer, Expr, Window, alias, dtype_of, item_bytes
 from .fragments import CudaIntrinsic, each_lane, fragment_parameter, per_register
 from .intrinsic import Parameter
 
@@ -39,12 +39,14 @@ class Slabs:
 
     def descriptor(self, first: Expr) -> Expr:
         """The matrix descriptor of the part that starts at an element."""
-        address = T.cuda.cvta_generic_to_shared(tirx.address_of(first)) >> tirx.const(4, "uint32")
+        address = T.cuda.cvta_generic_to_shared(first.source.data) >> tirx.const(4, "uint32")
+        (offset,) = first.source.offset_of(list(first.indices))
         between_slabs = self.lines * SWIZZLE_BYTES if self.transposed else 16
         # Fourteen bits hold the address; a block's rank in its cluster lies above them.
         low = (address & tirx.const(0x3FFF, "uint32")) | tirx.const(
             between_slabs >> 4 << 16, "uint32"
         )
+        low += (offset // (16 // item_bytes(dtype_of(first)))).astype("uint32")
         return low.astype("uint64") | tirx.const(
             _ATOM_BYTES >> 4 << 32 | _SWIZZLE_MODE_128, "uint64"
         )

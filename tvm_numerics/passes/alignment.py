@@ -13,10 +13,20 @@ from ..expressions.script import nodes_in
 _VECTOR_BYTES = 16
 # Stands for a pointer's value until TVM's storage legalisers, which fail on that cast, have run.
 _ADDRESS = "numerics.address"
+# A function attribute: it has another kernel for misaligned arguments.
+ANY_ALIGNMENT = "numerics.any_alignment"
+
+
+def is_aligned(buffer: Any) -> Any:
+    """On the host: whether an argument can be read in vectors."""
+    address = tirx.call_pure_extern("uint64", _ADDRESS, buffer.data)
+    return address % tirx.const(_VECTOR_BYTES, "uint64") == tirx.const(0, "uint64")
 
 
 def require_aligned_arguments(func: Any) -> Any:
     """`func` with a check of each buffer that it reaches by pointer, as vector copies do."""
+    if ANY_ALIGNMENT in func.attrs:
+        return func
     calls = nodes_in(func.body, tvm.ir.Call)
     pointed_at = {
         call.args[0].source
@@ -26,12 +36,10 @@ def require_aligned_arguments(func: Any) -> Any:
     }
     checks = []
     for buffer in filter(pointed_at.__contains__, func.params):
-        address = tirx.call_pure_extern("uint64", _ADDRESS, buffer.data)
         message = (
             f"argument {buffer.name} must start at a multiple of {_VECTOR_BYTES} bytes; copy it"
         )
-        is_aligned = address % tirx.const(_VECTOR_BYTES, "uint64") == tirx.const(0, "uint64")
-        with IRBuilder() as builder, T.Assert(is_aligned, message, "ValueError"):
+        with IRBuilder() as builder, T.Assert(is_aligned(buffer), message, "ValueError"):
             pass
         checks.append(builder.get())
     return func.with_body(tirx.stmt_seq(*checks, *tirx.stmt_list(func.body)))

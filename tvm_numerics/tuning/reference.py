@@ -16,7 +16,7 @@ from tvm.script.ir_builder import tirx as T
 from ..expressions.script import Expr, dtype_of, scratch, store, substitute
 from ..passes.accesses import widen_indices
 from ..passes.narrow_floats import exact_narrow_floats
-from ..schedules.analysis import analyze
+from ..schedules.grouped import GroupedMatmul, find_matmul
 from ..schedules.problem import Matmul, evaluate_at, flat_offset, target_of
 from ..targets import native_target
 from .samples import Sample, arguments_on, evaluated, samples_for, sizes_for
@@ -57,15 +57,18 @@ class Expected:
 
 def expected_outputs(func: Any, rows: int = 1) -> Expected:
     """Bounds for the samples, at every point of a small result or some of a large one."""
-    matmul = analyze(func)
+    matmul = find_matmul(func)
     points, target = _points(matmul, rows), native_target()
+    arguments = arguments_on(tvm.cpu(), samples_for(matmul, rows))
+    if isinstance(matmul, GroupedMatmul):  # a row meets only its own expert
+        number = [one.same_as(matmul.counts) for one in matmul.func.params].index(True)
+        points[:, 0] = np.searchsorted(arguments[number].numpy().cumsum(), points[:, 1], "right")
     loop = widen_indices(exact_narrow_floats(_reference(matmul, len(points)), target))
     compiled = tvm.compile(
         loop.with_attr("tirx.is_scheduled", True), target, tir_pipeline="numerics"
     )
     places = tvm.runtime.empty((len(matmul.outputs), len(points)), "int64")
     results = [tvm.runtime.empty((_SIDES, len(points)), one.buffer.dtype) for one in matmul.outputs]
-    arguments = arguments_on(tvm.cpu(), samples_for(matmul, rows))
     compiled(*arguments, tvm.runtime.tensor(points), places, *results)
     # In the order of the parameters, as `checked_values` reads them.
     params = list(matmul.func.params)

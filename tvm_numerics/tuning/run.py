@@ -11,7 +11,7 @@ from tempfile import mkdtemp
 from time import monotonic
 from typing import Any
 
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm
 
 from ..descriptions.arguments import require_integer
 from ..schedules.records import records_by_problem

@@ -11,22 +11,26 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from ..descriptions.repacking import REPACKED, SCALE_SHIFT
 from ..expressions.script import Expr, dtype_of, nodes_in, substitute, variables_in
+from ..schedules.cuda.repacked import with_repacked_weights
+from ..schedules.grouped import GroupedMatmul
 from ..schedules.problem import Declined, Matmul
 
 _DISTINCT_VALUES = 1_000_003  # a prime, so that repeating them leaves no two rows alike
+_LOWEST_SCALE = 120  # it and the next five are finite as E8M0 and as E4M3
 
 
 @dataclass(frozen=True)
 class Sample:
     """How to fill one argument. `kind` is "codes", "scales", "values", "scalar", "indices",
-    "output", or "updated" for an output that is read first.
+    "counts", "output", or "updated" for an output that is read first.
     """
 
     shape: tuple[int, ...]
     dtype: str
     kind: str
-    value: int = 1  # of a scalar
+    value: int = 1  # of a scalar, the sum of counts, or the lowest of scales
 
     @property
     def is_written(self) -> bool:
@@ -46,7 +50,11 @@ class Sample:
         elif self.kind == "indices":
             values = np.zeros(count)  # the one value that is in range for any buffer
         elif self.kind == "scales":
-            values = random.integers(120, 126, count)  # finite as E8M0 and as E4M3
+            values = random.integers(self.value, self.value + 6, count)
+        elif self.kind == "counts":
+            values = random.multinomial(self.value, np.full(count, 1 / count))
+        elif self.kind == "codes" and self.dtype != "uint8":
+            values = random.integers(-(2**31), 2**31, count)
         elif self.kind == "codes":
             values = random.integers(0, 0x7C, count) | random.integers(0, 2, count) << 7  # no NaN
         else:
@@ -63,12 +71,22 @@ def samples_for(matmul: Matmul, rows: int = 1) -> tuple[Sample, ...]:
     kinds = dict.fromkeys(variables_in(indices), "indices")
     read = {load.source for load in loads}
     kinds |= {one.buffer: "updated" if one.buffer in read else "output" for one in matmul.outputs}
-    if quantized := matmul.b.quantized:
+    values = {param: int(size) for param, size in sizes.items()}
+    if quantized := with_repacked_weights(matmul).b.quantized:
         kinds |= {quantized.codes.source: "codes", quantized.scales.source: "scales"}
+        values[quantized.scales.source] = _LOWEST_SCALE + SCALE_SHIFT * (quantized.fmt is REPACKED)
+    if isinstance(matmul, GroupedMatmul):
+        kinds[matmul.counts] = "counts"
+        (values[matmul.counts],) = evaluated([matmul.tokens.extent], sizes)
     return tuple(
-        Sample(evaluated(param.shape, sizes), str(param.dtype), kinds.get(param, "values"))
+        Sample(
+            evaluated(param.shape, sizes),
+            str(param.dtype),
+            kinds.get(param, "values"),
+            values.get(param, 1),
+        )
         if tirx.is_buffer_var(param)
-        else Sample((), dtype_of(param), "scalar", int(sizes.get(param, 1)))
+        else Sample((), dtype_of(param), "scalar", values.get(param, 1))
         for param in matmul.func.params
     )
 

@@ -1,0 +1,57 @@
+"""Evaluates an output's values into registers, two at a time where they round stochastically."""
+
+from collections.abc import Callable
+
+from ...expressions.script import (
+    Buffer,
+    Expr,
+    Window,
+    alias,
+    dtype_of,
+    scratch,
+    store,
+    u32,
+    unrolled,
+)
+from ...expressions.stochastic import Rounding
+from ...intrinsics.rounding import PairRounding
+
+
+def evaluate_run(
+    count: int, value_at: Callable[[Expr], Expr], has_cvt_rs: bool, noise: Window | None = None
+) -> Buffer:
+    """The first `count` values. `noise` has their random bits, if those are drawn already."""
+    first = value_at(0)
+    values, rounding = scratch("values", count, dtype_of(first)), Rounding.of(first)
+    if rounding is None or count % 2:
+        with unrolled("i", count) as i:
+            store(values[i], value_at(i))
+        return values
+    exact = scratch("exact", count, "float32")
+    with unrolled("i", count) as i:
+        store(exact[i], rounding_in(value_at(i)).value)
+    if noise is None:
+        noise = Window(scratch("noise", count, "uint16"), (0,))
+        draw_noise(noise, count, value_at)
+    with unrolled("pair", count // 2) as pair:
+        PairRounding(rounding.dtype, rounding.saturate, has_cvt_rs).place(
+            Window(values, (2 * pair,)),
+            Window(exact, (2 * pair,)),
+            Window(noise.buffer, (noise.origin[0] + 2 * pair,)),
+        )
+    return values
+
+
+def draw_noise(noise: Window, count: int, value_at: Callable[[Expr], Expr]) -> None:
+    """Fill `noise` with the random bits of values that round stochastically."""
+    words = alias("noise_words", noise[0], count // 2)
+    with unrolled("pair", count // 2) as pair:
+        lower, upper = (rounding_in(value_at(2 * pair + half)).bits for half in range(2))
+        store(words[pair], lower & u32(0xFFFF) | upper << u32(16))
+
+
+def rounding_in(value: Expr) -> Rounding:
+    """The rounding that a value is known to be."""
+    rounding = Rounding.of(value)
+    assert rounding is not None
+    return rounding
