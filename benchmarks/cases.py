@@ -1,7 +1,7 @@
 """The matmuls that are benchmarked, and for which tuning records ship."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 
@@ -22,6 +22,9 @@ ROWS = (1, 8, 16, 64, 256, 2048)
 # Layers, rows and cubes for which no record ships.
 UNTUNED_LAYERS = (3584, 3584), (18944, 3584), (5120, 13824)
 UNTUNED_ROWS = 3, 100, 1000
+REPACKED = "mxfp4_repacked_v1"
+# gpt-oss sends each token to four of its experts.
+EXPERTS, TOKENS, CHOSEN = (32, 128), (1, 4, 16, 64), 4
 _OUTPUT_DTYPES = {"int8": "int32", "float8_e4m3fn": "bfloat16"}
 
 
@@ -32,13 +35,19 @@ class Case:
     k: int
     dtype: str
     weight: str | None = None
+    experts: int = 0
 
     @property
     def out_dtype(self) -> str:
         return _OUTPUT_DTYPES.get(self.dtype, self.dtype)
 
     def func(self) -> tvm.tirx.PrimFunc:
-        return tn.matmul(*astuple(self), self.out_dtype)
+        """Weights that were repacked ahead of time are also declared constant."""
+        arguments = self.m, self.n, self.k, self.dtype, self.weight, self.out_dtype
+        if self.experts:
+            return tn.grouped_matmul(self.experts, *arguments)
+        func = tn.matmul(*arguments)
+        return tn.constant_weights(func, 1, 2) if self.weight == REPACKED else func
 
 
 def _on_layers(
@@ -59,4 +68,15 @@ SUITES = {
     "8-bit": _cubes(("float8_e4m3fn", "int8"), (4096, 8192)),
     "untuned-mxfp4": _on_layers(UNTUNED_LAYERS, UNTUNED_ROWS, "mxfp4"),
     "untuned-dense": _on_layers(UNTUNED_LAYERS, UNTUNED_ROWS, None),
+}
+GROUPED = [
+    Case(CHOSEN * tokens, n, k, "bfloat16", "mxfp4", experts)
+    for experts in EXPERTS
+    for n, k in LAYERS[:2]
+    for tokens in TOKENS
+]
+# What tune_logs/ has records for.
+TUNED = {name: cases for name, cases in SUITES.items() if "untuned" not in name} | {
+    "repacked": [replace(case, weight=REPACKED) for case in SUITES["mxfp4"]],
+    "mlp": _on_layers([(14336, 4096)], (1, 8, 16), "mxfp4"),
 }

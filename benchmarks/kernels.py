@@ -1,10 +1,10 @@
 """The contenders that TVM compiles: ours, stock TVM's, and a kernel that only reads."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import tvm
-from cases import Case
+from cases import REPACKED, Case
 from tvm import te, tirx
 from tvm.s_tir import dlight
 from tvm.script import tirx as T
@@ -12,11 +12,12 @@ from tvm.script import tirx as T
 from tvm_numerics.schedules.selection import rules_for
 
 OURS, MMA_SYNC, STOCK, READ_ONLY = "tvm-numerics", "ours, mma.sync only", "stock TVM", "read only"
+OURS_REPACKED = "ours, repacked"
 READING_WARPS = 132 * 32  # half of what an H100 holds, which leaves room for the next launch
 
 
 def contenders_for(case: Case) -> list[str]:
-    names = [OURS]
+    names = [OURS] + [OURS_REPACKED] * (case.weight == "mxfp4")
     if case.weight and case.m <= 16:  # with more rows, stock TVM takes milliseconds
         names += [READ_ONLY] + [STOCK] * (case.weight == "mxfp4")
     if case.m == case.n == case.k and case.dtype in ("float16", "bfloat16"):
@@ -37,7 +38,7 @@ def build(case: Case, name: str, arch: str, folder: str) -> str:
     elif name == READ_ONLY:
         executable = tvm.compile(_read_only(weight_bytes(case) // 16), target)
     else:
-        func = case.func()
+        func = (replace(case, weight=REPACKED) if name == OURS_REPACKED else case).func()
         if name == MMA_SYNC:
             rule = rules_for(func, target)[-1]
             func = rule.kernel(rule.default())

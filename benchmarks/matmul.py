@@ -19,7 +19,7 @@ import torch
 import tvm
 from cases import SUITES, Case
 from harness import Result, race
-from kernels import OURS, READ_ONLY, build, contenders_for
+from kernels import OURS, OURS_REPACKED, READ_ONLY, build, contenders_for
 from peers import CUBLAS, HUMMING, Problem, Weights, fill_humming_cache
 
 Results = dict[Case, dict[str, Result]]
@@ -65,14 +65,18 @@ def report(suite: str, results: Results) -> None:
     rival = next(name for name in (HUMMING, READ_ONLY, CUBLAS) if name in names)
     print(f"\n### {suite}\n\n| dtype | N x K | M | {' | '.join(names)} | speed against {rival} |")
     print("| --- " * (len(names) + 4) + "|")
-    speeds: dict[int, list[float]] = {}
+    ours = [name for name in (OURS, OURS_REPACKED) if name in names]
+    speeds: dict[tuple[str, int], list[float]] = {}
     for case, result in results.items():
         times = " | ".join(f"{result[n].microseconds:.1f}" if n in result else "" for n in names)
-        speed = result[rival].microseconds / result[OURS].microseconds
-        speeds.setdefault(case.m, []).append(speed)
-        print(f"| {case.dtype} | {case.n} x {case.k} | {case.m} | {times} | {speed:.2f} |")
-    means = ", ".join(f"{geometric_mean(group):.2f} at M = {m}" for m, group in speeds.items())
-    print(f"\nGeometric mean speed against {rival}: {means}.\n")
+        for name in ours:
+            speed = result[rival].microseconds / result[name].microseconds
+            speeds.setdefault((name, case.m), []).append(speed)
+        shown = ", ".join(f"{speeds[name, case.m][-1]:.2f}" for name in ours)
+        print(f"| {case.dtype} | {case.n} x {case.k} | {case.m} | {times} | {shown} |")
+    for name in ours:
+        means = (f"{geometric_mean(x):.2f} at M = {m}" for (n, m), x in speeds.items() if n == name)
+        print(f"\nGeometric mean speed of {name} against {rival}: {', '.join(means)}.\n")
     for name in names:
         own = [result[name] for result in results.values() if name in result]
         host, error = geometric_mean(r.host_microseconds for r in own), max(r.error for r in own)

@@ -10,7 +10,9 @@ from cases import Case
 from harness import Contender, close_to, copies_for
 from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
-from kernels import READ_ONLY, READING_WARPS
+from kernels import OURS_REPACKED, READ_ONLY, READING_WARPS
+
+import tvm_numerics as tn
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 HUMMING, CUBLAS = "Humming", "cuBLAS"
@@ -19,6 +21,26 @@ HUMMING, CUBLAS = "Humming", "cuBLAS"
 def random_values(rows: int, k: int, dtype: str) -> torch.Tensor:
     values = torch.randn(rows, k, device="cuda") * (20 if dtype == "int8" else 1)
     return values.to(getattr(torch, dtype))
+
+
+def repacked(codes: torch.Tensor, scales: torch.Tensor) -> list[torch.Tensor]:
+    tensor = tn.mx.MxTensor("mxfp4", codes.cpu().numpy(), scales.cpu().numpy())
+    return [torch.from_numpy(array).cuda() for array in tn.mx.repack(tensor).arrays]
+
+
+def humming_layer(case: Case, codes: torch.Tensor, scales: torch.Tensor) -> HummingLayer:
+    layer = HummingLayer(
+        shape_n=case.n,
+        shape_k=case.k,
+        weight_config={"quant_method": "mxfp4"},
+        torch_dtype=getattr(torch, case.dtype),
+        pad_n_to_multiple=256 if case.n % 128 else 1,  # so that it can use its larger tiles
+        pad_k_to_multiple=128,
+        num_experts=case.experts or None,
+    ).cuda()
+    layer.load_from_tensors({"weight": codes, "weight_scale": scales})
+    layer.transform()
+    return layer
 
 
 class Weights:
@@ -46,6 +68,11 @@ class Weights:
         return [[t.clone() for t in self.tensors] for _ in range(copies_for(*self.tensors))]
 
     @cached_property
+    def repacked(self) -> list[list[torch.Tensor]]:
+        arrays = repacked(*self.tensors)
+        return [[t.clone() for t in arrays] for _ in self.stored]
+
+    @cached_property
     def dense(self) -> list[torch.Tensor]:
         """K x N, in the activations' type."""
         w = self.exact.to(getattr(torch, self.case.dtype))
@@ -58,17 +85,7 @@ class Weights:
 
     @cached_property
     def humming(self) -> list[HummingLayer]:
-        case, (codes, scales) = self.case, self.tensors
-        layer = HummingLayer(
-            shape_n=case.n,
-            shape_k=case.k,
-            weight_config={"quant_method": "mxfp4"},
-            torch_dtype=getattr(torch, case.dtype),
-            pad_n_to_multiple=256 if case.n % 128 else 1,  # so that it can use its larger tiles
-            pad_k_to_multiple=128,
-        ).cuda()
-        layer.load_from_tensors({"weight": codes, "weight_scale": scales})
-        layer.transform()
+        layer = humming_layer(self.case, *self.tensors)
         return [deepcopy(layer) for _ in self.stored]
 
 
@@ -84,9 +101,8 @@ class Problem:
     def compiled(self, name: str, library: str) -> Contender:
         kernel, weights = tvm.runtime.load_module(library)["main"], self.weights
         if name != READ_ONLY:
-            return self._contender(
-                lambda i: kernel(self.a, *weights.stored[i], self.c), weights.stored
-            )
+            stored = weights.repacked if name == OURS_REPACKED else weights.stored
+            return self._contender(lambda i: kernel(self.a, *stored[i], self.c), stored)
         sums = torch.empty(READING_WARPS, dtype=torch.int32, device="cuda")
 
         def error(output: torch.Tensor) -> float:

@@ -20,7 +20,7 @@ from time import monotonic
 
 import tvm
 import tvm_ffi
-from cases import SUITES, Case
+from cases import TUNED, Case
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_numerics.schedules.records import (
@@ -40,7 +40,7 @@ from tvm_numerics.tuning.trials import Trial, run_trials
 
 def trials_for(case: Case) -> int:
     """Large matmuls have few good tilings."""
-    return 48 if case.m <= 16 and case.weight == "mxfp4" else 32 if case.m <= 1024 else 16
+    return 48 if case.m <= 16 and "mxfp4" in str(case.weight) else 32 if case.m <= 1024 else 16
 
 
 def with_shared_nodes(mod: tvm.IRModule) -> tvm.IRModule:
@@ -162,8 +162,7 @@ def parse_options() -> tuple[argparse.Namespace, dict[Case, bool]]:
     options = parser.parse_args()
     names = {
         case: (suite, f"{case.m}x{case.n}x{case.k}")
-        for suite, cases in SUITES.items()
-        if "untuned" not in suite
+        for suite, cases in TUNED.items()
         for case in cases
     }
     chosen = set()

@@ -1,0 +1,140 @@
+"""Times fused epilogues and the stochastic cast on a GPU, and checks every result.
+
+    python benchmarks/epilogues.py
+
+Needs the `bench` extra. Prints a Markdown table of microseconds.
+"""
+
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import tvm
+from harness import Contender, close_to, copies_for, race
+from torch.nn.functional import gelu, linear
+from tvm import te, tirx
+
+import tvm_numerics as tn
+
+ROUNDED = (
+    (8192, 8192, 8192, "bfloat16"),
+    (8192, 8192, 512, "bfloat16"),
+    (8192, 8192, 512, "float16"),
+)
+ACTIVATED = (16, 14336, 4096), (2048, 14336, 4096), (8192, 3072, 768)
+CASTS = ((14336, 4096), "bfloat16"), ((14336, 4096), "float16"), ((14336 * 4096,), "bfloat16")
+SEED, OFFSET = 42, 7
+
+
+def nearest_func(*case) -> tirx.PrimFunc:
+    return tn.matmul(*case)
+
+
+def stochastic_func(*case) -> tirx.PrimFunc:
+    return tn.matmul(*case, rounding=tn.RoundingMode.RS)
+
+
+def gelu_func(m: int, n: int, k: int) -> tirx.PrimFunc:
+    a, w, bias = (te.placeholder(shape, "bfloat16") for shape in ((m, k), (n, k), (n,)))
+    r = te.reduce_axis((0, k))
+    sums = te.compute(
+        (m, n), lambda i, j: te.sum(a[i, r].astype("float32") * w[j, r].astype("float32"), r)
+    )
+    x = te.compute((m, n), lambda i, j: sums[i, j] + bias[j].astype("float32"))
+    y = te.compute(
+        (m, n),
+        lambda i, j: (0.5 * x[i, j] * (1 + tn.math.erf(x[i, j] * 0.5**0.5))).astype("bfloat16"),
+    )
+    return te.create_prim_func([a, w, bias, y])
+
+
+def cast_func(shape: tuple[int, ...], dtype: str) -> tirx.PrimFunc:
+    x, noise = te.placeholder(shape, "float32"), [tirx.Var(name, "int64") for name in "so"]
+    return te.create_prim_func([x, *noise, tn.stochastic_cast(x, dtype, *noise)])
+
+
+def build(builder, case: tuple, arch: str, path: Path) -> Path:
+    target = {"kind": "cuda", "arch": arch}
+    tvm.compile(builder(*case), target, tir_pipeline="numerics").export_library(str(path))
+    return path
+
+
+def matrices(m: int, n: int, k: int, dtype: str) -> tuple[torch.Tensor, list, torch.Tensor]:
+    a, w = (torch.randn(rows, k, device="cuda") / k**0.25 for rows in (m, n))
+    a, w = a.to(getattr(torch, dtype)), w.to(getattr(torch, dtype))
+    return a, [w.clone() for _ in range(copies_for(w))][:8], a.new_empty(m, n)
+
+
+def time_rounding(case: tuple, nearest, stochastic) -> None:
+    a, weights, c = matrices(*case)
+    error = close_to(a.double() @ weights[0].double().T)
+    contenders = {
+        "RS": Contender(
+            lambda i: stochastic(a, weights[i], SEED, OFFSET, c), len(weights), c, error
+        ),
+        "RN": Contender(lambda i: nearest(a, weights[i], c), len(weights), c, error),
+    }
+    results = race(contenders, rest=0.02)
+    if not results["RS"].error > 1.3 * results["RN"].error:  # in theory, the root of 2
+        raise SystemExit("the stochastic matmul rounds to nearest")
+    report("matmul {} x {} x {}, {}, RS".format(*case), "ours, RN", results)
+
+
+def time_gelu(case: tuple, fused) -> None:
+    a, weights, c = matrices(*case, "bfloat16")
+    bias, theirs = torch.randn_like(c[0]), c.new_empty(0)
+    error = close_to(gelu(linear(a.double(), weights[0].double(), bias.double())))
+    contenders = {
+        "ours": Contender(lambda i: fused(a, weights[i], bias, c), len(weights), c, error),
+        "torch": Contender(
+            lambda i: theirs.set_(gelu(linear(a, weights[i], bias))), len(weights), theirs, error
+        ),
+    }
+    results = race(contenders, rest=0.02)
+    report("matmul {} x {} x {} + bias + GELU".format(*case), "torch, in two kernels", results)
+
+
+def time_cast(case: tuple, cast) -> None:
+    shape, dtype = case
+    inputs = [torch.randn(shape, device="cuda")]
+    inputs.append(inputs[0].clone())
+    y = inputs[0].to(getattr(torch, dtype))
+    sources = [x.flatten()[: x.numel() * 3 // 4] for x in inputs]
+    copy = sources[0].clone()
+    contenders = {
+        "cast": Contender(lambda i: cast(inputs[i], SEED, OFFSET, y), 2, y, close_to(inputs[0])),
+        "copy": Contender(lambda i: copy.copy_(sources[i]), 2, copy, close_to(sources[0])),
+    }
+    name = f"stochastic cast of {' x '.join(map(str, shape))} to {dtype}"
+    report(name, "a copy of as many bytes", race(contenders, rest=0))
+
+
+def report(work: str, peer: str, results: dict) -> None:
+    ours, theirs = (result.microseconds for result in results.values())
+    print(f"| {work} | {ours:.1f} | {peer} | {theirs:.1f} | {theirs / ours:.3f} |", flush=True)
+
+
+def main() -> None:
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    jobs = [(time_rounding, case, (nearest_func, stochastic_func)) for case in ROUNDED]
+    jobs += [(time_cast, case, (cast_func,)) for case in CASTS]
+    jobs += [(time_gelu, case, (gelu_func,)) for case in ACTIVATED]
+    with TemporaryDirectory() as folder:
+        with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+            building = [
+                [
+                    pool.submit(build, one, case, arch, Path(folder, f"{number}{one.__name__}.so"))
+                    for one in builders
+                ]
+                for number, (_, case, builders) in enumerate(jobs)
+            ]
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+        print("| Work | Ours | Peer | Its time | Our speed |\n" + "| --- " * 5 + "|")
+        for (timer, case, _), futures in zip(jobs, building, strict=True):
+            timer(case, *(tvm.runtime.load_module(str(f.result()))["main"] for f in futures))
+
+
+if __name__ == "__main__":
+    main()
