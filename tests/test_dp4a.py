@@ -116,6 +116,12 @@ def test_a_chip_without_cp_async_gets_dp4a_from_registers():
     assert not opcodes & {"STL", "LDL", "PRMT"}
 
 
+@pytest.mark.usefixtures("cuda_toolkit")
+def test_a_chip_without_bfloat16_still_compiles_such_an_epilogue():
+    func = product(1, 3, 8, 64, ("int8", "int8"), lambda total, i, j: total.astype("bfloat16"))
+    assert "STG" in machine_opcodes(cuda_source(func, SM75), "sm_75")
+
+
 def test_an_unknown_type_is_named():
     with pytest.raises(ValueError, match=r"b_dtype='int4'.*'int8', 'uint8'"):
         tn.get_dp4a_intrin(b_dtype="int4")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
+import tvm
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
@@ -22,6 +22,7 @@ from ...expressions.script import (
     alias,
     dtype_of,
     named,
+    nodes_in,
     scratch,
     store,
     unrolled,
@@ -30,7 +31,7 @@ from ...expressions.script import (
 from ...intrinsics.dp4a import BYTE_DTYPES, WORD_BYTES, Dp4a
 from ...intrinsics.intrinsic import tensorize_placed
 from ...passes.lowering import SELF_CONTAINED
-from ...passes.narrow_floats import exact_narrow_floats
+from ...passes.narrow_floats import FIRST_SM_WITH_BFLOAT16, exact_narrow_floats, sm_of
 from ...targets import cuda_chip
 from ..problem import Axis, Declined, Matmul, Operand, evaluate_at, target_of
 from ..rule import Decisions, Rule
@@ -52,10 +53,14 @@ class ByteProducts(Rule):
 
     def __init__(self, matmul: Matmul, target: Any) -> None:
         super().__init__(matmul, target)
-        self.sm = int(re.sub(r"\D", "", str(target.attrs["arch"])) or 0)
+        self.sm = sm_of(target)
         a, b = _as_bytes(matmul.a), _as_bytes(matmul.b)
         if self.sm < _FIRST_SM or dtype_of(matmul.result) != "int32":
             raise Declined(f"dp4a sums in int32, from sm_{_FIRST_SM} on")
+        values = nodes_in(list(matmul.outputs), (tirx.Cast, tvm.ir.TensorLoad))
+        dtypes = {*map(dtype_of, values), *(str(out.buffer.dtype) for out in matmul.outputs)}
+        if self.sm < FIRST_SM_WITH_BFLOAT16 and "bfloat16" in dtypes:
+            raise Declined(f"sm_{self.sm} has no bfloat16 instructions")
         if 0 in (matmul.batch.size, a.rows.size, b.rows.size, matmul.k.size):
             raise Declined("it is empty")
         a, b = sorted((a, b), key=lambda operand: operand.rows.bound or FEW_ROWS + 1)

@@ -21,6 +21,7 @@ from ..expressions.script import Expr, dtype_of, nodes_in
 _FLOAT8 = {"float8_e4m3fn": E4M3, "float8_e5m2": E5M2}
 _FLOAT8_NAN = 0x7F
 _FIRST_SM_WITH_FLOAT8 = 89
+FIRST_SM_WITH_BFLOAT16 = 80
 
 
 def exact_narrow_floats(func: Any, target: Any) -> Any:
@@ -28,7 +29,7 @@ def exact_narrow_floats(func: Any, target: Any) -> Any:
 
     Casts to float8 saturate, as CUDA's do. Raises ValueError for a type that cannot be made right.
     """
-    if target.kind.name == "llvm":
+    if target.kind.name == "llvm" or 0 < sm_of(target) < FIRST_SM_WITH_BFLOAT16:
         func = func.with_body(tvm_ffi.structural_map(func.body, (tirx.Cast, _round_bfloat16)))
     if has_float8(target):
         return func
@@ -44,8 +45,13 @@ def exact_narrow_floats(func: Any, target: Any) -> Any:
 
 def has_float8(target: Any) -> bool:
     """Whether the target converts float8 itself."""
+    return sm_of(target) >= _FIRST_SM_WITH_FLOAT8
+
+
+def sm_of(target: Any) -> int:
+    """The SM number of a CUDA target, and 0 for any other."""
     digits = "".join(filter(str.isdigit, str(target.attrs.get("arch", ""))))
-    return target.kind.name == "cuda" and int(digits or 0) >= _FIRST_SM_WITH_FLOAT8
+    return int(digits or 0) if target.kind.name == "cuda" else 0
 
 
 def _round_bfloat16(cast: Expr) -> Expr:
