@@ -1,5 +1,6 @@
 """The float functions of tn.math against float64, and the ways in which users reach them."""
 
+import functools
 import re
 
 import numpy as np
@@ -134,6 +135,15 @@ def test_tvmscript_that_was_printed_runs_in_tvms_own_pipeline_on_any_x86():
     x, y = np.linspace(-60, 60, 64, dtype=np.float32), tvm.runtime.empty((64,))
     tvm.compile(tvm.script.from_source(softplus.script()), "llvm")(tvm.runtime.tensor(x), y)
     np.testing.assert_allclose(y.numpy(), np.logaddexp(x.astype(float), 0), rtol=1e-6)
+
+
+def test_a_long_bfloat16_chain_rounds_after_each_call():
+    def chain(function, x):
+        return functools.reduce(lambda value, _: function(value), range(12), x)
+
+    x, y = np.linspace(0, 9, 64).astype("bfloat16"), np.zeros(64, "bfloat16")
+    accuracy.run(elementwise(64, (lambda x: chain(tn.math.log1p, x), "bfloat16")), "cpu", x, y)
+    assert (y == chain(lambda x: np.log1p(x.astype(float)).astype("bfloat16"), x)).all()
 
 
 def test_a_cpu_without_fma_is_within_the_limit_too(monkeypatch):

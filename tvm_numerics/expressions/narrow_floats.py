@@ -4,7 +4,7 @@ from tvm import tirx
 
 from ..descriptions.formats import Encoding, Kind
 from .mx_decode import EXPONENT_BIAS, INFINITY_BITS, MANTISSA_BITS, NAN_BITS
-from .script import Expr
+from .script import Expr, dtype_of
 
 MAGNITUDE_MASK = 0x7FFFFFFF
 _IMPLICIT_ONE = 1 << MANTISSA_BITS
@@ -16,15 +16,15 @@ def magnitude_bits(value: Expr) -> Expr:
 
 
 def rounded_to_bfloat16(value: Expr) -> Expr:
-    """The bfloat16 nearest to a float32, as a float32."""
-    bits = tirx.reinterpret("uint32", value)
-    sixteen, one, below_half, upper, nan = (
-        tirx.const(x, "uint32") for x in (16, 1, 0x7FFF, 0xFFFF0000, NAN_BITS)
+    """The bfloat16 nearest to a float32, as a float32. It may be a vector."""
+    lanes = dtype_of(value).removeprefix("float32")
+    bits = tirx.reinterpret(f"uint32{lanes}", value)
+    sixteen, one, below_half, upper, nan, magnitude, infinity = (
+        tirx.const(x, "uint32").astype(f"uint32{lanes}")
+        for x in (16, 1, 0x7FFF, 0xFFFF0000, NAN_BITS, MAGNITUDE_MASK, INFINITY_BITS)
     )
     rounded = bits + (bits >> sixteen & one) + below_half & upper
-    return tirx.reinterpret(
-        "float32", tirx.Select(magnitude_bits(value) > INFINITY_BITS, nan, rounded)
-    )
+    return tirx.reinterpret(dtype_of(value), tirx.Select(bits & magnitude > infinity, nan, rounded))
 
 
 def normalized(magnitude: Expr) -> Expr:

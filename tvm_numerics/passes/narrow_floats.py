@@ -14,8 +14,9 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from ..descriptions.formats import E4M3, E5M2
+from ..expressions.math import operators
 from ..expressions.mx_decode import INFINITY_BITS, decode_scalar
-from ..expressions.narrow_floats import encode, magnitude_bits, rounded_to_bfloat16
+from ..expressions.narrow_floats import encode, magnitude_bits
 from ..expressions.script import Expr, dtype_of, nodes_in
 
 _FLOAT8 = {"float8_e4m3fn": E4M3, "float8_e5m2": E5M2}
@@ -57,7 +58,9 @@ def sm_of(target: Any) -> int:
 def _round_bfloat16(cast: Expr) -> Expr:
     if dtype_of(cast) != "bfloat16":
         return cast
-    return rounded_to_bfloat16(_as_float32(cast.value)).astype("bfloat16")
+    # Spelled out here, it would read its operand thrice, which multiplies along a chain of casts.
+    rounded = operators.call("nearest_bfloat16", "float32", _as_float32(cast.value))
+    return rounded.astype("bfloat16")
 
 
 class _Float8Rewriter:

@@ -8,6 +8,7 @@ import math
 from tvm import tirx
 
 from ..mx_decode import EXPONENT_BIAS, INFINITY_BITS, MANTISSA_BITS
+from ..narrow_floats import rounded_to_bfloat16
 from ..script import Expr
 from .machine import Machine, bits_of
 
@@ -166,6 +167,10 @@ def _lifted_remainder(m: Machine, x: Expr, y: Expr) -> tuple[Expr, Expr, Expr]:
         return m.select(m.magnitude(value) < limit, value, m.remainder(value, divisor))
 
     return reduced(m.scaled(reduced(m.flushed(x)), lift)), divisor, lift
+
+
+def nearest_bfloat16(m: Machine, x: Expr) -> Expr:
+    return rounded_to_bfloat16(x)
 
 
 def minimum(m: Machine, a: Expr, b: Expr) -> Expr:

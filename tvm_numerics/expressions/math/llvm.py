@@ -3,7 +3,9 @@
 from tvm import tirx
 
 from ..script import Expr, dtype_of
-from .machine import Machine, element_type, lane_count, lane_of
+from .machine import Machine, element_type, lane_count
+
+_INT64_ELEMENT = 17  # kInt64ArrayElem, among the fields of tvm_struct_get
 
 
 class Llvm(Machine):
@@ -14,7 +16,7 @@ class Llvm(Machine):
 
     def __init__(self, lanes: int = 1) -> None:
         super().__init__(lanes)
-        slot = tirx.tvm_stack_alloca("shape", max(lanes, 2))  # so many int64
+        slot = tirx.tvm_stack_alloca("shape", lanes)  # so many int64
         self._slot = tirx.reinterpret("handle", self._bind(tirx.reinterpret("uint64", slot)))
 
     def let(self, value: Expr) -> Expr:
@@ -23,16 +25,20 @@ class Llvm(Machine):
         """
         if element_type(value) == "bool":
             return self._bind(value)
-        is_scalar = lane_count(value) == 1
-        vector = tirx.Broadcast(value, 2) if is_scalar else value
-        every = tirx.Broadcast(tirx.const(True, "bool"), lane_count(vector))
-        write = tirx.call_llvm_intrin("void", "llvm.masked.store", vector, self._slot, every)
+        return self._bind(self._scalar(value) if lane_count(value) == 1 else self._vector(value))
+
+    def _scalar(self, value: Expr) -> Expr:
+        """It is stored uncast, as the analyser visits a cast's operand twice. Little-endian."""
+        self._bind(tirx.tvm_struct_set(self._slot, 0, _INT64_ELEMENT, value))
+        read = tirx.tvm_struct_get(self._slot, 0, _INT64_ELEMENT, "int64")
+        return tirx.reinterpret(dtype_of(value), read.astype(f"int{value.ty.dtype.bits}"))
+
+    def _vector(self, value: Expr) -> Expr:
+        every = tirx.Broadcast(tirx.const(True, "bool"), lane_count(value))
+        write = tirx.call_llvm_intrin("void", "llvm.masked.store", value, self._slot, every)
         self._bind(write, name="")  # LLVM refuses a name for no value
-        unused = tirx.Broadcast(tirx.const(0, element_type(value)), lane_count(vector))
-        load = tirx.call_llvm_intrin(
-            dtype_of(vector), "llvm.masked.load", self._slot, every, unused
-        )
-        return self._bind(lane_of(load, 0) if is_scalar else load)
+        unused = self.constant(0, element_type(value))
+        return tirx.call_llvm_intrin(dtype_of(value), "llvm.masked.load", self._slot, every, unused)
 
     def _fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return self._intrinsic("fmuladd", a, b, c)

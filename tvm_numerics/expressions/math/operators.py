@@ -40,6 +40,7 @@ _PURE: dict[str, Algorithm] = {
     "min": floats.minimum,
     "mod_floor": floats.mod_floor,
     "mulhi": integers.mulhi,
+    "nearest_bfloat16": floats.nearest_bfloat16,
     "powf": powers.powf,
     "powi": powers.powi,
     "recip": floats.recip,
