@@ -45,13 +45,17 @@ def cubin(source, arch):
     return bytes(nvcc.compile_cuda(source, "cubin", arch))
 
 
-def machine_opcodes(source, arch):
-    """The opcodes in the SASS of `cubin`."""
+def machine_code(source, arch):
+    """The instructions in the SASS of `cubin`, without their predicates."""
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(cubin(source, arch))
         binary.flush()
         sass = subprocess.check_output(["cuobjdump", "-sass", binary.name], text=True)
-    return set(re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z0-9]+)", sass))
+    return re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][^;]*);", sass)
+
+
+def machine_opcodes(source, arch):
+    return {re.match("[A-Z0-9]+", line)[0] for line in machine_code(source, arch)}
 
 
 def cuda_source(func, target):

@@ -44,13 +44,15 @@ def test_dynamic_rows_and_mixed_inputs(device, rows, width):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shifted", range(4))
 def test_a_misaligned_argument_takes_the_scalar_kernel(shifted):
+    torch = pytest.importorskip("torch")
     arrays, expected = arguments(7, 24)
-    tensors = [tvm.runtime.tensor(array, tvm.cuda()) for array in arrays]
-    array = arrays[shifted]
-    room = tvm.runtime.tensor(np.append(array.flat[:1], array), tvm.cuda())
-    tensors[shifted] = room._create_view(array.shape, None, array.itemsize)
+    tensors = [
+        torch.from_numpy(x.view("uint8")).cuda().view(getattr(torch, x.dtype.name)) for x in arrays
+    ]
+    flat = tensors[shifted].flatten()
+    tensors[shifted] = torch.cat([flat[:1], flat])[1:].view(arrays[shifted].shape)
     tvm.compile(gated(7, 24), target_of("gpu"), tir_pipeline="numerics")(*tensors)
-    np.testing.assert_array_equal(tensors[-1].numpy(), expected)
+    np.testing.assert_array_equal(tensors[-1].cpu().numpy(), expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,9 +1,13 @@
 """NVIDIA's compiler makes of the default Hopper kernels what they are meant to be."""
 
+import re
+
 import pytest
-from support import SM90, cuda_source, machine_opcodes
+import tvm
+from support import SM90, cuda_source, machine_code, machine_opcodes
 
 import tvm_numerics as tn
+from tvm_numerics.schedules.selection import rules_for
 
 
 @pytest.mark.parametrize(
@@ -20,3 +24,25 @@ def test_wgmma_tma_and_no_spills(dtype, weight, out_dtype, wanted, cuda_toolkit)
     opcodes = machine_opcodes(source, "sm_90a")
     assert wanted <= opcodes
     assert not opcodes & {"STL", "LDL"}
+
+
+def uses_of_unfinished_sums(instructions):
+    """Those that touch a wgmma's sums after it, and before the wait for all."""
+    busy, found = set(), []
+    for line in instructions:
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", line)]
+        if width := re.match(r".GMMA\.64x(\d+)x", line):
+            busy |= set(range(registers[0], registers[0] + int(width[1]) // 2))
+        elif line.startswith("WARPGROUP.DEPBAR.LE gsb0, 0x0"):
+            busy = set()
+        elif busy.intersection(registers):
+            found.append(line)
+    return found
+
+
+@pytest.mark.parametrize(("k", "width"), [(2880, 256), (64, 256), (64, 160)])
+def test_no_sum_is_read_before_its_products_are_done(k, width, cuda_toolkit):
+    """ptxas 13.0 did that to the first of these, with a wait only after the loop."""
+    (rule, *_) = rules_for(tn.matmul(256, 2880, k, weight="mxfp4"), tvm.target.Target(SM90))
+    kernel = rule.kernel(rule.completed({"width": width, "steps": 2, "stages": 5}))
+    assert not uses_of_unfinished_sums(machine_code(cuda_source(kernel, SM90), "sm_90a"))

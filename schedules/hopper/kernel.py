@@ -259,7 +259,10 @@ class WgmmaKernel(Kernel):
                 if overlapping:
                     overlapping.work_beside(staging, sums, place, number, job > 0)
                 ring.advance()
-            await_products(0)
+                # ptxas 13.0 may move reads of the sums above a wait that follows the loop.
+                with when(number == plan.k_tiles - 1):
+                    await_products(0)
+            await_products(0)  # without this one, it would serialise the loop's instructions
             release_previous(True)
             epilogue.emit(staging, sums, place)
         if overlapping:
