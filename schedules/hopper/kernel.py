@@ -148,7 +148,7 @@ class WgmmaKernel(Kernel):
         waves = 1 if self.is_persistent else ceil_div(blocks, self.resident_blocks)
         # Busy multiprocessors share the L2, and the power that sets their clock.
         crowding = 1 + 0.3 * self.blocks / (blocks * plan.chip.multiprocessors)
-        starting = 7500 * waves + 2000 * (plan.cluster > 1)
+        starting = 7500 * waves + 2000 * min(tiling.split_k - 1, 2) + 800 * (tiling.multicast > 1)
         return float(blocks * (k_tiles * per_k_tile + writing) * crowding + starting)
 
     @property
