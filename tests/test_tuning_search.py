@@ -10,8 +10,12 @@ from tvm import relax
 
 import tvm_numerics as tn
 from tvm_numerics.cli import main
+from tvm_numerics.targets import as_target
 from tvm_numerics.tuning import open_records, run, trials
 from tvm_numerics.tuning.database import Records
+from tvm_numerics.tuning.problems import spaces_in
+from tvm_numerics.tuning.search import Search
+from tvm_numerics.tuning.space import Space
 
 TARGET = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"}
 FUNC = tn.matmul(1, 64, 128, "float32")
@@ -46,6 +50,26 @@ def test_the_search_finds_the_best_and_reports_it(monkeypatch, tmp_path, capsys)
     printed, slowness = capsys.readouterr(), f"{bowl('', default) * 1e6:.2f}"
     assert "64 trials, 0 failed" in printed.err
     assert printed.out.splitlines()[1].split()[-5:] == ["64", "0", slowness, "1.00", slowness]
+
+
+def test_the_guess_ranks_candidates_before_a_time_is_known():
+    (space,) = spaces_in(tn.matmul(64, 512, 1024, weight="mxfp4"), as_target("nvidia/nvidia-h100"))
+    plans = (
+        rule.planned(chosen) for rule, chosen in map(space.read, Search(space, 8, {}).propose(8))
+    )
+    default = space.first.planned(space.first.default())
+    assert [plan.cycles() < 1.1 * default.cycles() for plan in plans] == [True] * 8
+
+
+def test_a_space_that_is_used_up_ends_the_search(monkeypatch, tmp_path):
+    tried, choice = pretend(monkeypatch, bowl), tn.explain(FUNC, TARGET)
+    choices = {name: (value,) for name, value in choice.decisions.items()} | {
+        "block_b": choice.rule.choices()["block_b"]
+    }
+    monkeypatch.setattr(type(choice.rule), "choices", lambda _: choices)
+    monkeypatch.setattr(Space, "rivals", lambda space: [space.first])
+    tn.tune(FUNC, TARGET, 1000, tmp_path)
+    assert sorted(decisions["block_b"] for _, decisions in tried) == list(choices["block_b"])
 
 
 def test_an_interrupted_run_resumes(monkeypatch, tmp_path):

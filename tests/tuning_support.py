@@ -1,5 +1,8 @@
 """Stand-ins for the device and its workers, and records written without measuring."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import tvm
 from tvm.s_tir import meta_schedule as ms
@@ -17,17 +20,12 @@ def pretend(monkeypatch, seconds_for):
     """
     tried = []
 
-    class Builders:
-        count = 1
-
-        def call(self, timeout, function, *arguments):
-            return function(*arguments)
-
     class PretendBench:
-        builders, shares_cores = Builders(), True  # one trial at a time, so that runs repeat
+        builders, shares_cores = SimpleNamespace(count=1), True  # one at a time, so runs repeat
 
         def __init__(self, *_):
             self.warm_up = self.close = lambda *_: None
+            self.computing = nullcontext
 
         def build(self, mod, folder):
             return noted_decisions(mod["main"])[1]

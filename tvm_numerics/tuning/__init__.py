@@ -2,7 +2,8 @@
 
 from ..schedules.records import SkippedRecordWarning
 from .database import open_records
-from .plugins import DropUnfit, MatmulRule, MoveDecisions, meta_schedule_options
+from .options import meta_schedule_options
+from .plugins import DropUnfit, MatmulRule, MoveDecisions
 from .run import tune
 
 __all__ = [

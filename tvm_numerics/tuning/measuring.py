@@ -6,7 +6,7 @@ import fcntl
 import os
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from math import inf
 from pathlib import Path
@@ -20,7 +20,7 @@ import tvm
 from .reference import Expected, checked_values, expected_outputs
 from .samples import Sample, arguments_on
 from .space import Space
-from .timing import cold_copies, seconds_per_call
+from .timing import cold_copies, rerouted_copies, seconds_per_call
 from .workers import Workers
 
 TIMEOUT_SECONDS = 120
@@ -55,6 +55,10 @@ class Bench:
         """Start the device's worker and so many more builders, before there is work for them."""
         for workers in (self.runners, *[self.builders] * builders):
             threads.submit(workers.call, TIMEOUT_SECONDS, int)
+
+    def computing(self) -> AbstractContextManager[None]:
+        """For work in this process, during which a CPU must not be timed."""
+        return self.runners.paused() if self.shares_cores else nullcontext()
 
     def close(self) -> None:
         """End the workers."""
@@ -109,6 +113,8 @@ def _build(mod: Any, target: Any, path: str, addons: list[str]) -> None:
 @lru_cache(maxsize=3)  # trials of a few problems are under way at a time
 def _arguments(device_type: str, samples: tuple[Sample, ...]) -> tuple[list[Any], list[list[Any]]]:
     originals = arguments_on(tvm.device(device_type), samples)
+    if "counts" in (kinds := [sample.kind for sample in samples]):
+        return originals, rerouted_copies(originals, kinds.index("counts"))
     return originals, cold_copies(originals)
 
 

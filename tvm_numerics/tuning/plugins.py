@@ -1,74 +1,75 @@
-"""Our rules as parts for MetaSchedule's own `tune_tir` and `tune_relax`."""
+"""Our rules as parts of MetaSchedule's search, for `tn.tune` and `ms.tune_tir` alike."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from math import inf
-from shutil import rmtree
-from tempfile import mkdtemp
+from math import exp
 from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
-from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
+from tvm.s_tir.meta_schedule.cost_model.xgb_model import XGBConfig
 
 from ..schedules.problem import Declined
 from ..schedules.rule import noted_decisions
 from ..schedules.selection import rules_for
-from ..targets import as_target
-from .measuring import Bench
-from .reference import Expected
-from .space import Space
+from .space import Candidate, Space
 
-_BATCH = 16  # trials between updates of the cost model
+SpaceOf = Callable[[Any, Any], Space | None]  # of a tuning task's module and target
+
+_EVOLUTION = {
+    "population_size": 64,
+    "init_measured_ratio": 0.125,
+    "init_min_unmeasured": 32,
+    "genetic_num_iters": 3,
+    "eps_greedy": 0.0,
+}
+# TVM's defaults ignore differences of a few percent, which are all that is left to find here.
+_BOOSTING = XGBConfig(max_depth=4, gamma=1e-5, eta=0.3, nthread=1, tree_method="exact")
+_FEWEST_TO_LEARN_FROM = 6
+_SELECTIVITY = 20  # parents are drawn in proportion to this power of their predicted speed
 
 
-@contextmanager
-def meta_schedule_options(
-    target: Any, *, rpc: Any = None, workers: int | None = None
-) -> Iterator[dict[str, Any]]:
-    """Keyword arguments for `ms.tune_tir` and `tune_relax`. Leaving ends the worker processes."""
-    with closing(Bench(as_target(target), rpc, workers)) as bench:
-        modules: dict[str, Any] = {}
-        yield {
-            "space": ms.space_generator.PostOrderApply(
-                None, [MatmulRule()], [DropUnfit()], {MoveDecisions(): 1.0}
-            ),
-            "strategy": ms.search_strategy.EvolutionarySearch(
-                population_size=128,
-                init_measured_ratio=0.1,
-                init_min_unmeasured=32,
-                genetic_num_iters=3,
-            ),
-            "cost_model": ms.cost_model.XGBModel(
-                extractor=_Features(),
-                num_warmup_samples=_BATCH,
-                early_stopping_rounds=10,
-                num_tuning_cores=1,
-            ),
-            "builder": _Builder(bench, modules),
-            "runner": _Runner(bench, modules),
-            "num_trials_per_iter": _BATCH,
-        }
+@lru_cache(maxsize=64)
+def _space_of(mod: Any, target: Any) -> Space | None:
+    try:
+        return Space(rules_for(mod["main"], target))
+    except Declined:
+        return None
+
+
+def search_parts(space_of: SpaceOf = _space_of) -> dict[str, Any]:
+    """The space, the strategy and the cost model, under the names that `ms.tune_tir` gives them."""
+    return {
+        "space": ms.space_generator.PostOrderApply(
+            None, [MatmulRule(space_of)], [DropUnfit(space_of)], {MoveDecisions(): 1.0}
+        ),
+        "strategy": ms.search_strategy.EvolutionarySearch(**_EVOLUTION),
+        "cost_model": _CorrectedGuess(space_of),
+    }
+
+
+def candidate_in(space: Space, sch: s_tir.Schedule) -> Candidate:
+    """The candidate that `MatmulRule` noted on a schedule."""
+    noted = noted_decisions(sch.mod["main"])
+    assert noted is not None  # DropUnfit has seen to that
+    return space.candidate(*noted)
 
 
 @derived_object
 class MatmulRule(ms.schedule_rule.PyScheduleRule):
     """Notes sampled decisions on a matmul. Only `tir_pipeline="numerics"` acts on them."""
 
-    def __init__(self, space: Space | None = None) -> None:
-        self.space = space
+    def __init__(self, space_of: SpaceOf = _space_of) -> None:
+        self.space_of = space_of
 
     def _initialize_with_tune_context(self, context: Any) -> None:
-        self.space = _space_of(context.mod, context.target)
+        self.space = self.space_of(context.mod, context.target)
 
     def apply(self, sch: s_tir.Schedule, block: Any) -> list[s_tir.Schedule]:
         if self.space is None or noted_decisions(sch.mod["main"]):
@@ -79,28 +80,26 @@ class MatmulRule(ms.schedule_rule.PyScheduleRule):
         return list(copies.values())
 
     def clone(self) -> Any:
-        return MatmulRule(self.space)
+        return MatmulRule(self.space_of)
 
 
 @derived_object
 class DropUnfit(ms.postproc.PyPostproc):
-    """Drops candidates that cannot run or cannot win, and functions that no rule takes."""
+    """Drops candidates that cannot run, and functions that no rule takes."""
 
-    def __init__(self, space: Space | None = None) -> None:
-        self.space = space
+    def __init__(self, space_of: SpaceOf = _space_of) -> None:
+        self.space_of = space_of
 
     def _initialize_with_tune_context(self, context: Any) -> None:
-        self.space = _space_of(context.mod, context.target)
+        self.space = self.space_of(context.mod, context.target)
 
     def apply(self, sch: s_tir.Schedule) -> bool:
         if self.space is None or (noted := noted_decisions(sch.mod["main"])) is None:
             return False
-        rule = self.space.rules[noted[0]]
-        decisions = rule.completed(noted[1])
-        return rule.fault(decisions) is None and rule.is_promising(decisions)
+        return self.space.is_valid(self.space.candidate(*noted))
 
     def clone(self) -> Any:
-        return DropUnfit(self.space)
+        return DropUnfit(self.space_of)
 
 
 @derived_object
@@ -131,70 +130,46 @@ class MoveDecisions(ms.mutator.PyMutator):
 class _Features(ms.feature_extractor.PyFeatureExtractor):
     """A candidate's loops exist only once it is lowered, so its rule describes it to the model."""
 
+    def __init__(self, space_of: SpaceOf) -> None:
+        self.space_of = space_of
+
+    def rows(self, context: Any, candidates: Sequence[Any]) -> np.ndarray:
+        space = self.space_of(context.mod, context.target)
+        assert space is not None
+        return np.array([space.features(candidate_in(space, one.sch)) for one in candidates])
+
     def extract_from(self, context: Any, candidates: Sequence[Any]) -> list[Any]:
-        rows = []
-        for one in candidates:
-            space, noted = (
-                _space_of(context.mod, context.target),
-                noted_decisions(one.sch.mod["main"]),
-            )
-            assert space is not None and noted is not None
-            features = space.features(space.candidate(*noted))
-            rows.append(tvm.runtime.tensor(np.array([features], np.float64)))
-        return rows
+        return [tvm.runtime.tensor(row[None]) for row in self.rows(context, candidates)]
 
 
 @derived_object
-class _Builder(ms.builder.PyBuilder):
-    """Builds with our pipeline, and leaves each file's module in `modules` for the runner."""
+class _CorrectedGuess(ms.cost_model.PyCostModel):
+    """The rule's guess at a time. MetaSchedule's XGBModel learns by what factor that is off."""
 
-    def __init__(self, bench: Bench, modules: dict[str, Any]) -> None:
-        self.bench, self.modules = bench, modules
+    def __init__(self, space_of: SpaceOf) -> None:
+        self.features = _Features(space_of)
+        self.model = ms.cost_model.XGBModel(
+            extractor=self.features,
+            config=_BOOSTING,
+            num_warmup_samples=_FEWEST_TO_LEARN_FROM,
+            early_stopping_rounds=2,
+        )
 
-    def build(self, build_inputs: Sequence[Any]) -> list[Any]:
-        with ThreadPoolExecutor(self.bench.builders.count) as threads:
-            return list(threads.map(self._build, build_inputs))
+    def load(self, path: str) -> None:
+        self.model.load(path)
 
-    def _build(self, one: Any) -> Any:
-        folder = mkdtemp(prefix="tvm-numerics-")  # MetaSchedule deletes it after the run
-        try:
-            path = self.bench.build(one.mod, folder)
-        except Exception as error:
-            rmtree(folder)
-            return ms.builder.BuilderResult(None, repr(error))
-        self.modules[path] = one.mod
-        return ms.builder.BuilderResult(path, None)
+    def save(self, path: str) -> None:
+        self.model.save(path)
 
+    def update(self, context: Any, candidates: Sequence[Any], results: Sequence[Any]) -> None:
+        factors = [
+            ms.runner.RunnerResult([float(s) / exp(row[0]) for s in result.run_secs or ()], None)
+            for row, result in zip(self.features.rows(context, candidates), results, strict=True)
+        ]
+        self.model.update(context, candidates, factors)
 
-@derived_object
-class _Runner(ms.runner.PyRunner):
-    """Checks and times what `_Builder` built."""
-
-    def __init__(self, bench: Bench, modules: dict[str, Any]) -> None:
-        self.bench, self.modules = bench, modules
-        self.expected: dict[Any, Expected] = {}
-
-    def run(self, runner_inputs: Sequence[Any]) -> list[Any]:
-        paths = [str(one.artifact_path) for one in runner_inputs]
-        with ThreadPoolExecutor(self.bench.runners.count) as threads:
-            return list(threads.map(self._run, paths))
-
-    def _run(self, path: str) -> Any:
-        try:
-            space = Space(rules_for(self.modules.pop(path)["main"], self.bench.target))
-            # The root block's annotations are all that differs between candidates.
-            key = space.samples, tvm_ffi.structural_hash(space.func.body.block.body, True)
-            if key not in self.expected:
-                self.expected[key] = self.bench.expect(space, space.schedule(space.default()).mod)
-            seconds = self.bench.checked_seconds(path, space, self.expected[key], inf)
-        except Exception as error:  # whatever a candidate does, the search goes on
-            return LocalRunnerFuture(None, repr(error))
-        return LocalRunnerFuture([seconds], None)
-
-
-@lru_cache(maxsize=64)
-def _space_of(mod: Any, target: Any) -> Space | None:
-    try:
-        return Space(rules_for(mod["main"], target))
-    except Declined:
-        return None
+    def predict(self, context: Any, candidates: Sequence[Any]) -> np.ndarray:
+        speeds = np.exp(-self.features.rows(context, candidates)[:, 0])
+        if self.model.data_size >= _FEWEST_TO_LEARN_FROM:  # until then, it predicts at random
+            speeds *= np.maximum(self.model.predict(context, candidates), 0.01)
+        return np.asarray(speeds**_SELECTIVITY)

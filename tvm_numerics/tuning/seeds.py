@@ -35,7 +35,7 @@ def _fitted(space: Space, records: Iterable[Any]) -> Iterator[Candidate]:
 
 
 def _distance(problem: str, other: str) -> float:
-    """Infinite unless both have the same device and types."""
+    """Infinite unless both have the same device and types, and both or neither are grouped."""
     (kind, sizes), (other_kind, other_sizes) = _parts(problem), _parts(other)
     if kind != other_kind:
         return inf
@@ -45,8 +45,8 @@ def _distance(problem: str, other: str) -> float:
 def _parts(problem: str) -> tuple[list[str], list[int]]:
     device, _, product = problem.rpartition(": ")
     operands = sorted((kind, int(rows), int(k)) for kind, rows, k in _OPERAND.findall(product))
-    batch = product.partition(" ")[0]
+    batch, _, experts = product.partition(" x ")[0].partition(" ")
     if len(operands) != 2 or not batch.isdigit():  # a dynamic extent
         return [problem], []
     (a, rows_a, k), (b, rows_b, _) = operands
-    return [device, a, b], [int(batch), rows_a, rows_b, k]
+    return [device, experts, a, b], [int(batch), rows_a, rows_b, k]

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import random
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import combinations, product
-from math import log, prod
+from collections.abc import Sequence
+from functools import cache, cached_property
+from math import log
 from typing import Any, NamedTuple
 
 import tvm
@@ -14,11 +12,10 @@ from tvm import s_tir
 
 from ..schedules.cuda.rule import CudaRule
 from ..schedules.rule import Decisions, Rule
-from ..schedules.selection import rules_for
 from .samples import Sample, samples_for
 
 FEATURES = 40
-_MOST_SURVEYED = 30_000  # of one rule; a second or two
+_UNPROMISING = 0.2  # added to the guess: such a candidate waits until the times speak for it
 
 
 class Candidate(NamedTuple):
@@ -38,6 +35,8 @@ class Space:
         self.problem, self.target = self.first.problem, self.first.target
         self.func = self.first.matmul.func.with_attr("global_symbol", "main")
         self.mod = tvm.IRModule({"main": self.func})
+        # A search meets the same candidates again and again.
+        self.is_valid, self.features = cache(self._is_valid), cache(self._features)
 
     @cached_property
     def samples(self) -> tuple[Sample, ...]:
@@ -69,34 +68,20 @@ class Space:
         values = tuple(min((abs(v - wanted[n]), v) for v in choices[n])[1] for n in choices)
         return Candidate(name, values) if self.is_valid(Candidate(name, values)) else None
 
-    def is_valid(self, candidate: Candidate) -> bool:
+    def _is_valid(self, candidate: Candidate) -> bool:
         """Whether it gives a kernel."""
         rule, decisions = self.read(candidate)
         return rule.fault(decisions) is None
 
-    def schedule(self, candidate: Candidate) -> s_tir.Schedule:
-        """The function with the decisions noted on it, and the trace that a record stores."""
-        sch = s_tir.Schedule(self.mod)
+    def schedule(self, candidate: Candidate, mod: Any = None) -> s_tir.Schedule:
+        """The function, or `mod`, with the decisions noted on it, and the trace for a record."""
+        sch = s_tir.Schedule(self.mod if mod is None else mod)
         rule, decisions = self.read(candidate)
         rule.sample(sch, decisions)
         sch.enter_postproc()
         return sch
 
-    def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
-        """Those with one or two decisions moved a step, valid or not. Some moves pay in pairs."""
-        choices = self.rules[candidate.rule].choices().values()
-        moves = [
-            (place, values[step])
-            for place, (values, now) in enumerate(zip(choices, candidate.values, strict=True))
-            for step in (values.index(now) - 1, values.index(now) + 1)
-            if 0 <= step < len(values)
-        ]
-        pairs = (pair for pair in combinations(moves, 2) if pair[0][0] != pair[1][0])
-        for changes in map(dict, (*zip(moves), *pairs)):
-            moved = tuple(changes.get(place, now) for place, now in enumerate(candidate.values))
-            yield Candidate(candidate.rule, moved)
-
-    def features(self, candidate: Candidate) -> list[float]:
+    def _features(self, candidate: Candidate) -> list[float]:
         """What a cost model sees. First is a guess at the log of the time, over the default's."""
         rule, decisions = self.read(candidate)
         features = [self._guess(candidate), list(self.rules).index(rule.name)]
@@ -110,23 +95,8 @@ class Space:
             abs(values.index(decisions[name]) - values.index(default[name]))
             for name, values in rule.choices().items()
         )
+        guess = 0.0 if rule.is_promising(decisions) else _UNPROMISING
         if isinstance(rule, CudaRule) and isinstance(self.first, CudaRule):
             cycles = self.first.planned(self.first.default()).cycles()
-            return log(rule.planned(decisions).cycles() / cycles) + 0.002 * steps
-        return 0.03 * steps
-
-
-def survey(func: Any, target: Any) -> dict[Candidate, list[float]]:
-    """The features of each promising candidate; of a huge rule, of a sample and its default."""
-    space, found = Space(rules_for(func, target)), {}
-    for rule in space.rivals():
-        choices, draw = rule.choices(), random.Random(0).choice
-        drawn = (tuple(map(draw, choices.values())) for _ in range(_MOST_SURVEYED))
-        is_huge = prod(map(len, choices.values())) > _MOST_SURVEYED
-        default = space.candidate(rule.name, rule.default()).values
-        for values in (default, *(drawn if is_huge else product(*choices.values()))):
-            decisions = dict(zip(choices, values, strict=True))
-            if rule.fault(decisions) is None and rule.is_promising(decisions):
-                candidate = Candidate(rule.name, values)
-                found[candidate] = space.features(candidate)
-    return found
+            return guess + log(rule.planned(decisions).cycles() / cycles) + 0.002 * steps
+        return guess + 0.03 * steps

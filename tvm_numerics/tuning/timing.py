@@ -21,10 +21,10 @@ def argument_sets(arrays: Sequence[np.ndarray], device: Any) -> list[list[Any]]:
     return cold_copies([tvm.runtime.tensor(array, device) for array in arrays])
 
 
-def cold_copies(arguments: Sequence[Any]) -> list[list[Any]]:
-    """The same for arguments that are on the device already. Scalars are passed on."""
+def cold_copies(arguments: Sequence[Any], share: float = 1) -> list[list[Any]]:
+    """The same for arguments that are on the device already, and of which a `share` is read."""
     sizes = (prod(one.shape) * one.dtype.itemsize for one in _tensors_in(arguments))
-    count = min(_MOST_COPIES, ceil(_COLD_BYTES / max(1, sum(sizes))))
+    count = min(_MOST_COPIES, ceil(_COLD_BYTES / max(1, share * sum(sizes))))
     return [
         [
             one.copyto(one.device) if isinstance(one, tvm.runtime.Tensor) else one
@@ -32,6 +32,20 @@ def cold_copies(arguments: Sequence[Any]) -> list[list[Any]]:
         ]
         for _ in range(count)
     ]
+
+
+def rerouted_copies(arguments: Sequence[Any], place: int) -> list[list[Any]]:
+    """The same for a grouped matmul, whose counts are at `place`. The first set keeps them.
+
+    A call reads only the experts that have rows, so sets share weights and take turns on experts.
+    """
+    counts, device = arguments[place].numpy(), arguments[place].device
+    used_first, used = np.argsort(counts == 0, kind="stable"), max(1, int(np.sum(counts > 0)))
+    turns = min(_MOST_COPIES, len(counts) // used)
+    rolled = (np.roll(counts[used_first], turn * used) for turn in range(turns))
+    routings = [tvm.runtime.tensor(one[np.argsort(used_first)], device) for one in rolled]
+    copies = cold_copies(arguments, turns * used / len(counts))[: _MOST_COPIES // turns]
+    return [[*copy[:place], one, *copy[place + 1 :]] for copy in copies for one in routings]
 
 
 def _tensors_in(arguments: Sequence[Any]) -> list[Any]:

@@ -14,13 +14,13 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from ..schedules.records import FAILED_SECONDS
-from .measuring import TIMEOUT_SECONDS, Bench, DevicesLost
+from .measuring import Bench, DevicesLost
 from .reference import Expected
 from .search import Search
-from .space import Candidate, survey
+from .space import Candidate
 
 _BATCH = 8  # trials of one problem in a row: the device must load each problem's arguments
-_SPARE_JOBS = 4  # beyond one for each builder, so that none waits while the device measures
+_SPARE_JOBS = 6  # beyond one for each builder, so that none waits for the device or the search
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,6 @@ class _Scheduler:
     ) -> None:
         self.searches, self.bench, self.threads, self.slots = searches, bench, threads, slots
         self.expected: dict[Search, Future[Expected]] = {}
-        self.surveys: dict[Future[Any], Search] = {}
         self.running: set[Future[Any]] = set()
         self.waiting: deque[tuple[Search, Candidate]] = deque()
 
@@ -76,9 +75,7 @@ class _Scheduler:
             timeout = None if deadline == inf else max(0, deadline - monotonic())
             done, self.running = wait(self.running, timeout, FIRST_COMPLETED)
             for job in done:
-                if job in self.surveys:
-                    self.surveys.pop(job).add_survey(job.result())
-                elif job not in self.expected.values():
+                if job not in self.expected.values():
                     trial = job.result()
                     trial.search.report(trial.candidate, trial.seconds, trial.error)
                     yield trial
@@ -87,8 +84,9 @@ class _Scheduler:
                 self._start_jobs(deadline)
 
     def _start_jobs(self, deadline: float) -> None:
-        while len(self.running) < self.slots and monotonic() < deadline and self._start_job():
-            pass
+        with self.bench.computing():
+            while len(self.running) < self.slots and monotonic() < deadline and self._start_job():
+                pass
 
     def _start_job(self) -> bool:
         """False if there is nothing to do until some job ends."""
@@ -96,10 +94,9 @@ class _Scheduler:
             if search not in self.expected:
                 self._open(search)
                 return True
-            if search not in self.surveys.values():
-                self.waiting += [(search, candidate) for candidate in search.propose(_BATCH)]
-                if self.waiting:
-                    break
+            self.waiting += [(search, candidate) for candidate in search.propose(_BATCH)]
+            if self.waiting:
+                break
         if not self.waiting:
             return False
         search, candidate = self.waiting.popleft()
@@ -113,11 +110,6 @@ class _Scheduler:
         self.expected[search] = self._submit(
             self.bench.expect, space, space.schedule(search.untuned).mod
         )
-        if search.started < search.max_trials:
-            job = self._submit(
-                self.bench.builders.call, TIMEOUT_SECONDS, survey, space.func, space.target
-            )
-            self.surveys[job] = search
 
     def _submit(self, *job: Any) -> Future[Any]:
         self.running.add(future := self.threads.submit(*job))
