@@ -1,12 +1,16 @@
 """Tunes the benchmark's matmuls on this machine's GPU, and writes the records that ship.
 
 python benchmarks/retune.py tune_logs/nvidia-h100 [--seconds 240] [--only 64x10240x8192 'mxfp8' ...]
+python benchmarks/retune.py /tmp/scratch --only untuned-mxfp4 experts 5x512x4096:mxfp4
 
-The folder is rewritten at each improvement, so the run may be stopped at any time.
+Shapes for which no record ships need a folder outside tune_logs/. The closing table compares each
+best time with the untuned one. The folder is rewritten at each improvement, so the run
+may be stopped at any time.
 """
 
 import argparse
 import json
+import re
 import shlex
 import subprocess
 from base64 import b64decode, b64encode
@@ -20,7 +24,7 @@ from time import monotonic
 
 import tvm
 import tvm_ffi
-from cases import TUNED, Case
+from cases import GROUPED, SUITES, TUNED, Case
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_numerics.schedules.records import (
@@ -149,33 +153,52 @@ def this_machine() -> tuple[tvm.target.Target, dict]:
     return tvm.target.Target.from_device("cuda"), {"card": card, "driver": driver}
 
 
+def cases_named(pattern: str) -> list[Case]:
+    """Cases that have a record; if none matches, other benchmarks; or else the shape itself."""
+    for suites in TUNED, SUITES | {"experts": GROUPED}:
+        matches = [
+            case
+            for suite, cases in suites.items()
+            for case in cases
+            if fnmatch(suite, pattern) or fnmatch(f"{case.m}x{case.n}x{case.k}", pattern)
+        ]
+        if matches:
+            return matches
+    shape = re.fullmatch(r"(\d+)x(\d+)x(\d+)(?::(\w+))?", pattern)
+    return [Case(*map(int, shape.groups()[:3]), "bfloat16", shape[4])] if shape else []
+
+
+def is_shipping(folder: Path) -> bool:
+    return "tune_logs" in folder.resolve().parts
+
+
 def parse_options() -> tuple[argparse.Namespace, dict[Case, bool]]:
-    """The options, and for each case that has a record whether to tune it."""
+    """The options, and for each case that may have a record in the folder whether to tune it."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=int, help="the time limit, shared among the problems")
     parser.add_argument("--trials", type=int, help="for each problem; by default 16 to 48")
     parser.add_argument("--work-dir", type=Path, help="where to keep every trial's record")
     parser.add_argument(
-        "--only", nargs="+", help="suites, or MxNxK with wildcards; the other records are kept"
+        "--only",
+        nargs="+",
+        help="suites, MxNxK with wildcards, or a new MxNxK[:weight]; the other records are kept",
     )
     options = parser.parse_args()
-    names = {
-        case: (suite, f"{case.m}x{case.n}x{case.k}")
-        for suite, cases in TUNED.items()
-        for case in cases
-    }
-    chosen = set()
+    shipped = [case for cases in TUNED.values() for case in cases]
+    is_chosen = dict.fromkeys(shipped if is_shipping(options.folder) else (), False)
     for pattern in options.only or ["*"]:
-        matches = {case for case in names if any(fnmatch(name, pattern) for name in names[case])}
-        if not matches:
-            parser.error(f"--only {pattern} is no suite and no MxNxK of benchmarks/cases.py")
-        chosen |= matches
-    return options, {case: case in chosen for case in names}
+        if not (matches := cases_named(pattern)):
+            parser.error(f"--only {pattern} is no suite of benchmarks/cases.py and no MxNxK")
+        if is_shipping(options.folder) and not set(matches) <= set(shipped):
+            parser.error(f"no record ships for {pattern}; give a folder outside tune_logs/")
+        is_chosen |= dict.fromkeys(matches, True)
+    return options, is_chosen
 
 
 def command_of(options: argparse.Namespace) -> str:
-    words = ["python", "benchmarks/retune.py", f"tune_logs/{options.folder.name}"]
+    folder = "tune_logs/" * is_shipping(options.folder) + options.folder.name
+    words = ["python", "benchmarks/retune.py", folder]
     for name in ("seconds", "trials"):
         words += [f"--{name}", str(value)] if (value := getattr(options, name)) else []
     return shlex.join(words + (["--only", *options.only] if options.only else []))

@@ -137,31 +137,77 @@ def test_shipped_records_are_small_and_open_in_tvm():
     assert sorted(records.records_by_problem(database)) == sorted(records.shipped_problems())
 
 
-def test_retune_replaces_only_what_it_measured(tmp_path, monkeypatch):
+def test_the_database_of_a_run_answers_as_a_json_database(tmp_path, monkeypatch):
+    times = iter([3.0, 1.0, 2.0])
+    pretend(monkeypatch, lambda *_: next(times))
+    ours = tn.tune(FUNC, TARGET, 3, tmp_path, progress=False)
+    mod, target = tvm.IRModule({"main": FUNC}), tvm.target.Target(TARGET)
+
+    def answers(database):
+        with database:
+            decisions = tn.explain(FUNC, TARGET).decisions
+        database.dump_pruned(pruned := ms.database.MemoryDatabase())
+        found = [
+            *database.get_all_tuning_records(),
+            *database.get_top_k(database.commit_workload(mod), 2),
+            database.query_tuning_record(mod, target, "main"),
+            database.query(mod, target, kind="record"),
+            *pruned.get_all_tuning_records(),
+        ]
+        assert [records.seconds_of(one) for one in found] == [1, 2, 3, 1, 2, 1, 1, 1]
+        assert database.has_workload(mod)
+        assert database.query_tuning_record(tvm.IRModule({"main": OTHER}), target, "main") is None
+        script = database.query_schedule(mod, target, "main").mod.script()
+        return decisions, script, len(database), database.path_workload, database.path_tuning_record
+
+    assert answers(ours) == answers(ms.database.JSONDatabase(work_dir=str(tmp_path)))
+
+
+@pytest.fixture
+def retune(monkeypatch):
+    """Runs the script on two small cases. Returns its trials, and the folder's records."""
     monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
     import retune
 
-    cases = [retune.Case(m, 64, 128, "float32") for m in (1, 2)]
-    monkeypatch.setattr(retune, "SUITES", {"small": cases})
+    cases = [retune.Case(m, 64, 128, "float32") for m in (1, 2, 3)]
+    monkeypatch.setattr(retune, "TUNED", {"small": cases[:2]})
+    monkeypatch.setattr(retune, "SUITES", {"small": cases[:2], "untuned": cases[2:]})
 
-    def run(card, seconds_for, *options):
+    def run(folder, card, seconds_for, *options):
         tried = pretend(monkeypatch, seconds_for)
         monkeypatch.setattr(retune, "Bench", tn.tuning.run.Bench)
         machine = tvm.target.Target(TARGET), {"card": card}
         monkeypatch.setattr(retune, "this_machine", lambda: machine)
-        monkeypatch.setattr(sys, "argv", ["retune.py", str(tmp_path), *options])
+        monkeypatch.setattr(sys, "argv", ["retune.py", str(folder), *options])
         retune.main()
-        return tried, outcomes(ms.database.JSONDatabase(work_dir=str(tmp_path)))
+        return tried, outcomes(ms.database.JSONDatabase(work_dir=str(folder)))
 
+    return run
+
+
+def test_retune_keeps_other_shapes_out_of_the_shipped_records(tmp_path, retune, capsys):
+    options = "card", lambda *_: 1.0, "--trials", "1", "--only", "untuned", "5x64x128:mxfp4"
+    with pytest.raises(SystemExit):
+        retune(tmp_path / "tune_logs" / "card", *options)
+    assert "no record ships for untuned" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+    ((first, _), (second, _)), stored = retune(tmp_path, *options)
+    assert "float32[3,128]" in first
+    assert "bfloat16[5,128] x mxfp4" in second
+    assert len(stored) == 2
+
+
+def test_retune_replaces_only_what_it_measured(tmp_path, retune):
+    folder = tmp_path / "tune_logs" / "card"
     times = iter(range(100, 0, -1))
-    _, first = run("old", lambda *_: float(next(times)), "--trials", "2")
-    tried, second = run("new", lambda *_: 200.0, "--trials", "1", "--only", "1x64x*")
+    _, first = retune(folder, "old", lambda *_: float(next(times)), "--trials", "2")
+    tried, second = retune(folder, "new", lambda *_: 200.0, "--trials", "1", "--only", "1x64x*")
     ((problem, decisions),) = tried
-    assert decisions != tn.explain(cases[0].func(), TARGET).decisions
+    assert decisions != tn.explain(FUNC, TARGET).decisions
     assert second[1] == (200, decisions)
     assert second[0] in first
-    assert len((tmp_path / WORKLOADS_FILE).read_text().splitlines()) == 1
-    origin = json.loads((tmp_path / "origin.json").read_text())
+    assert len((folder / WORKLOADS_FILE).read_text().splitlines()) == 1
+    origin = json.loads((folder / "origin.json").read_text())
     assert origin["card"] == "new"
     assert origin["command"].endswith("--trials 1 --only '1x64x*'")
     ((card, problems),) = [(one["card"], one["problems"]) for one in origin["earlier"]]

@@ -6,6 +6,7 @@ import fcntl
 import json
 import os
 import warnings
+from bisect import insort
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from ..schedules.records import RECORDS_FILE, WORKLOADS_FILE, SkippedRecordWarning
+from ..schedules.records import RECORDS_FILE, WORKLOADS_FILE, SkippedRecordWarning, seconds_of
 
 
 def open_records(work_dir: str | os.PathLike[str]) -> Any:
@@ -35,6 +36,7 @@ class Records(ms.database.PyDatabase):
         self.path_workload = str(folder / WORKLOADS_FILE)
         self.path_tuning_record = str(folder / RECORDS_FILE)
         self._memory = ms.database.MemoryDatabase()
+        self._fastest_first: list[Any] = []  # the order in which JSONDatabase lists records
         self._numbers: dict[Any, int] = {}  # each workload's place in its file
         workloads = _read(Path(self.path_workload), self._workload_from)
         self._numbers.update({one: n for n, one in enumerate(workloads) if one is not None})
@@ -43,14 +45,16 @@ class Records(ms.database.PyDatabase):
             number, record = entry
             if not 0 <= number < len(workloads) or workloads[number] is None:
                 raise ValueError(f"{WORKLOADS_FILE} lacks its workload")
-            self._memory.commit_tuning_record(
-                ms.database.TuningRecord.from_json(record, workloads[number])
-            )
+            self._keep(ms.database.TuningRecord.from_json(record, workloads[number]))
 
         _read(Path(self.path_tuning_record), commit)
 
     def _workload_from(self, entry: Any) -> Any:
         return self._memory.commit_workload(ms.database.Workload.from_json(entry).mod)
+
+    def _keep(self, record: Any) -> None:
+        self._memory.commit_tuning_record(record)
+        insort(self._fastest_first, record, key=seconds_of)
 
     def has_workload(self, mod: Any) -> bool:
         return bool(self._memory.has_workload(mod))
@@ -62,13 +66,13 @@ class Records(ms.database.PyDatabase):
         if (workload := record.workload) not in self._numbers:
             self._numbers[workload] = _append(Path(self.path_workload), workload.as_json())
         _append(Path(self.path_tuning_record), [self._numbers[workload], record.as_json()])
-        self._memory.commit_tuning_record(record)
+        self._keep(record)
 
     def get_top_k(self, workload: Any, top_k: int) -> Any:
         return self._memory.get_top_k(workload, top_k)
 
     def get_all_tuning_records(self) -> Any:
-        return self._memory.get_all_tuning_records()
+        return list(self._fastest_first)
 
     def __len__(self) -> int:
         return len(self._memory)
