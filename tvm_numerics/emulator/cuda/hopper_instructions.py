@@ -1,7 +1,6 @@
 """The asynchronous instructions that came with sm_90: mbarriers, TMA and wgmma."""
 
 from ..errors import EmulationError
-from . import rounding_instructions  # noqa: F401  (registers its translators)
 from .instructions import Instruction, emulates, register_array, space_of, type_of
 
 _SHARED = r"(?:\.(shared|shared::cta|shared::cluster))?"

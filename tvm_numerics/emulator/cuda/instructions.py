@@ -308,6 +308,12 @@ def _dp4a(instruction: Instruction, a_sign: str, b_sign: str) -> str:
     return instruction.assign("ptx::dp4a", type_of(f"{a_sign}8"), type_of(f"{b_sign}8"))
 
 
+@emulates(r"dp2a\.lo\.u32\.u32")
+def _dp2a(instruction: Instruction) -> str:
+    result, a, b, c = instruction.operands
+    return f"{result} = ({a} & 0xFFFF) * ({b} & 0xFF) + ({a} >> 16) * ({b} >> 8 & 0xFF) + {c};"
+
+
 @emulates(rf"cvt\.({_INTEGER})\.({_INTEGER})")
 def _convert_integer(instruction: Instruction, to: str, source: str) -> str:
     result, value = instruction.operands
@@ -338,6 +344,13 @@ def _function(instruction: Instruction, name: str) -> str:
 @emulates(r"(min|max)\.NaN\.f32")
 def _extreme(instruction: Instruction, name: str) -> str:
     return instruction.assign("ptx::extreme", type_of("f32"), int(name == "max"))
+
+
+@emulates(r"(min|max)\.NaN\.(b?f16)x2")
+def _extremes(instruction: Instruction, name: str, element: str) -> str:
+    result, a, b = instruction.operands
+    pick = f"ptx::extreme({type_of(element)}, {int(name == 'max')}, "
+    return f"{result} = {pick}{a} & 0xFFFF, {b} & 0xFFFF) | {pick}{a} >> 16, {b} >> 16) << 16;"
 
 
 @emulates(r"(min|max)\.f32")

@@ -1,10 +1,12 @@
 // The PTX instructions that take more than a C++ operator. instructions.py emits the calls.
 #pragma once
 #include "../runtime/device.h"
+#include "../runtime/fragments.h"
 #include "../runtime/numbers.h"
 
 namespace ptx {
 
+using emu::Fragment;
 using emu::Rounding;
 using emu::Type;
 
@@ -33,11 +35,6 @@ void cp_async_wait(unsigned groups_left_in_flight);
 void ldmatrix(Register row_address, bool transpose, Register* matrices, unsigned count);
 void stmatrix(Register row_address, bool transpose, Register* matrices, unsigned count);
 
-struct Fragment {
-  Type type;
-  unsigned elements;         // in each lane
-  const uint16_t* position;  // row-major, by lane and then by element
-};
 struct Mma {
   unsigned m, n, k;
   Fragment a, b, c;

@@ -48,33 +48,23 @@ struct MmaOperands {
   const Register *a, *b, *c;
 };
 
-// Calls visit(registers' owner, register index, bit shift, position) for each element.
-template <class Visit>
-void for_each_element(void* const* operands, const Fragment& fragment, Visit visit) {
-  unsigned bits = emu::bits_of(fragment.type), register_bits = bits > 32 ? 64 : 32;
-  const uint16_t* position = fragment.position;
-  for (unsigned lane = 0; lane < kLanes; ++lane) {
-    unsigned index = 0, shift = 0;
-    for (unsigned i = 0; i < fragment.elements; ++i) {
-      visit(*static_cast<MmaOperands*>(operands[lane]), index, shift, *position++);
-      if ((shift += bits) == register_bits) ++index, shift = 0;
-    }
-  }
+MmaOperands& mma_operands(void* const* operands, unsigned lane) {
+  return *static_cast<MmaOperands*>(operands[lane]);
 }
 
 std::vector<double> gather(void* const* operands, const Fragment& fragment,
                            const Register* MmaOperands::*registers) {
   std::vector<double> matrix(kLanes * fragment.elements);
-  for_each_element(operands, fragment,
-                   [&](auto& lane, unsigned index, unsigned shift, unsigned at) {
-                     matrix[at] = emu::decode(fragment.type, (lane.*registers)[index] >> shift);
-                   });
+  emu::for_each_element(fragment, kLanes, [&](auto lane, auto index, auto shift, auto at) {
+    Register held = (mma_operands(operands, lane).*registers)[index];
+    matrix[at] = emu::decode(fragment.type, held >> shift);
+  });
   return matrix;
 }
 
 // Sums in float64, which is exact for the integer types, and rounds once.
 void multiply_fragments(void* const* operands) {
-  const Mma& mma = *static_cast<MmaOperands*>(operands[0])->instruction;
+  const Mma& mma = *mma_operands(operands, 0).instruction;
   std::vector<double> a = gather(operands, mma.a, &MmaOperands::a);
   std::vector<double> b = gather(operands, mma.b, &MmaOperands::b);
   std::vector<double> c = gather(operands, mma.c, &MmaOperands::c);
@@ -88,8 +78,9 @@ void multiply_fragments(void* const* operands) {
       }
     }
   }
-  for_each_element(operands, mma.c, [&](auto& lane, unsigned index, unsigned shift, unsigned at) {
-    lane.d[index] = (shift ? lane.d[index] : 0) | emu::encode(mma.c.type, c[at]) << shift;
+  emu::for_each_element(mma.c, kLanes, [&](auto lane, auto index, auto shift, auto at) {
+    Register& sum = mma_operands(operands, lane).d[index];
+    sum = (shift ? sum : 0) | emu::encode(mma.c.type, c[at]) << shift;
   });
 }
 
