@@ -10,4 +10,5 @@ RULES: dict[str, tuple[type[Rule], ...]] = {
     "cuda": (FewRows, ByteProducts, Warpgroups, ManyRows),
     "llvm": cpu.RULES,
     "metal": metal.RULES,
+    "rocm": (FewRows, ManyRows),
 }

@@ -20,6 +20,7 @@ _BOUNDS = {
     "cuda": (1, 8, 16, 32, 64, 128, 256),
     "llvm": (1, 2, 8, 16, 32),
     "metal": (1, 8, 32),
+    "rocm": (16, 32, 128),
 }
 _ROWS_OF_AN_EXPERT = 3, 8, 20, 48  # on average; the most that suit tiles of 8, 16, 32 and 64
 

@@ -3,7 +3,7 @@
 import tvm
 from tvm import te
 
-WARPS, LANES = 2, 32
+WARPS = 2
 
 
 def product(a, b, acc_dtype, trans_a=False, trans_b=False, name="C"):
@@ -23,7 +23,7 @@ def tensorize_matmul(sch, name, group, *, decode=None, padding=0, skip=()):
     `decode` names the block that decodes B. `padding` lengthens the rows in shared memory.
     The roles in `skip` stay scalar loops.
     """
-    block = sch.get_sblock(name)
+    block, lanes = sch.get_sblock(name), group.layouts["C"].lanes
     i, j, k = sch.get_loops(block)
     i0, i1, i2, i3 = sch.split(i, [None, WARPS, 2, group.shape[0]])
     j0, j1, j2 = sch.split(j, [None, 32 // group.shape[1], group.shape[1]])
@@ -41,7 +41,7 @@ def tensorize_matmul(sch, name, group, *, decode=None, padding=0, skip=()):
             else:
                 copy = sch.cache_read(block, number, group.scopes["load"])
                 sch.compute_at(copy, k0, preserve_unit_loops=True)
-                _copy_together(sch, copy, padding)
+                _copy_together(sch, copy, lanes, padding)
         moves[operand] = sch.cache_read(block, number, "warp")
         sch.compute_at(moves[operand], k1, preserve_unit_loops=True)
     if decode:
@@ -52,7 +52,7 @@ def tensorize_matmul(sch, name, group, *, decode=None, padding=0, skip=()):
     sch.reverse_compute_at(moves["C"], i1)
     if group.scopes["store"] != "global":
         sch.reverse_compute_at(output, i1)
-        sch.bind(sch.split(sch.fuse(*sch.get_loops(output)[-2:]), [None, LANES])[1], "threadIdx.x")
+        sch.bind(sch.split(sch.fuse(*sch.get_loops(output)[-2:]), [None, lanes])[1], "threadIdx.x")
     init = sch.decompose_reduction(block, k0)
 
     loops = {"init": sch.get_loops(init)[-2], "compute": i3}
@@ -72,11 +72,11 @@ def tensorize_matmul(sch, name, group, *, decode=None, padding=0, skip=()):
             sch.tensorize(loop, group[role])
 
 
-def _copy_together(sch, copy, padding):
+def _copy_together(sch, copy, lanes, padding):
     # TVM moves int4 by the word.
     vector = 8 if sch.get(copy).writes[0].source.dtype == "int4" else 1
     elements = sch.fuse(*sch.get_loops(copy)[-2:])
-    _, warp, lane, within = sch.split(elements, [None, WARPS, LANES, vector])
+    _, warp, lane, within = sch.split(elements, [None, WARPS, lanes, vector])
     sch.bind(warp, "threadIdx.y")
     sch.bind(lane, "threadIdx.x")
     sch.vectorize(within)
@@ -92,7 +92,7 @@ def tensorize_decode(sch, decode, group, k_loop=None):
     row, col = sch.get_loops(decode)[-2:]
     block, element = sch.split(col, [None, group.intrinsics["upcast"].count])
     sch.tensorize(element, group["upcast"])
-    outer, warp, lane = sch.split(sch.fuse(row, block), [None, WARPS, LANES])
+    outer, warp, lane = sch.split(sch.fuse(row, block), [None, WARPS, group.layouts["C"].lanes])
     sch.bind(warp, "threadIdx.y")
     sch.bind(lane, "threadIdx.x")
     if not is_fused:

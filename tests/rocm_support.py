@@ -35,10 +35,6 @@ def scratch_bytes(assembly):
     return [int(x) for x in re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly)]
 
 
-def on_wavefronts():
-    return mock.patch.object(custom_schedules, "LANES", 64)
-
-
 def scheduled_matmul(group, dtype, trans_a=False, trans_b=False, weight=None):
     """A function of A (128 x 64), B (64 x 64) or its codes and scales, and C."""
     a = te.placeholder((64, 128) if trans_a else (128, 64), dtype, "A")
@@ -50,6 +46,5 @@ def scheduled_matmul(group, dtype, trans_a=False, trans_b=False, weight=None):
         b = tn.mx.dequantize_tensor(*inputs[1:], weight, dtype, "B")
     c = custom_schedules.product(a, b, "float32", trans_a, trans_b)
     sch = tvm.s_tir.Schedule(te.create_prim_func([*inputs, c]))
-    with on_wavefronts():
-        custom_schedules.tensorize_matmul(sch, "C", group, decode=weight and "B")
+    custom_schedules.tensorize_matmul(sch, "C", group, decode=weight and "B")
     return sch.mod["main"]

@@ -67,12 +67,11 @@ def uses_of(group):
 
 
 CASES = covering_groups()
-WARPGROUPS = {
-    group.intrinsics["compute"].name: group
-    for group in every_group(tvm.target.Target(SM90))
-    if "compute_loaded" in group
-}
-WARPGROUP_CASES = {name: uses_of(group) for name, group in WARPGROUPS.items()}
+WARPGROUPS = {}  # by compute intrinsic, the groups that store to shared and to global memory
+for each in every_group(tvm.target.Target(SM90)):
+    if "compute_loaded" in each:
+        WARPGROUPS.setdefault(each.intrinsics["compute"].name, []).append(each)
+WARPGROUP_CASES = {name: uses_of(groups[0]) for name, groups in WARPGROUPS.items()}
 Matrix = namedtuple("Matrix", ["tensor", "inputs", "arrays", "values"])
 
 
@@ -124,9 +123,7 @@ def matmul_with(group, random):
 
 def names_of(case):
     """The names that the registry has for a case."""
-    if case in CASES:
-        return set().union(*map(names_in, CASES[case]))
-    return names_in(WARPGROUPS[case])
+    return set().union(*map(names_in, CASES.get(case) or WARPGROUPS[case]))
 
 
 @cache
@@ -175,6 +172,7 @@ def test_the_cases_hold_every_intrinsic():
     for sm in CUDA_CHIPS:
         for group in every_group(tvm.target.Target({"kind": "cuda", "arch": f"sm_{sm}"})):
             assert names_in(group) <= covered
+    assert "tn_mma_store_m64n128_float32_global" in covered
     # Two formats have a second form with sm_89's conversions; each has three types and scopes.
     assert sum("upcast" in name for name in covered) == (len(FORMATS) + 2) * 3 * 3
 

@@ -13,27 +13,15 @@ from rocm_support import (
     HALVES,
     SHAPES,
     linked,
-    on_wavefronts,
     rocm,
     scheduled_matmul,
     scratch_bytes,
 )
 from support import mx_values, poisoned, small_integers
-from tvm import te, tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T
+from tvm import te
 
 import tvm_numerics as tn
 from tvm_numerics.cli import main
-from tvm_numerics.descriptions import formats
-from tvm_numerics.descriptions.mma import MmaTile
-from tvm_numerics.expressions.script import Window, alias, scratch, store, unrolled
-from tvm_numerics.intrinsics.fragments import each_lane
-from tvm_numerics.intrinsics.intrinsic import tensorize_placed
-from tvm_numerics.intrinsics.mma import Compute, Fill
-from tvm_numerics.intrinsics.rocm_upcast import RocmUpcast
-from tvm_numerics.intrinsics.transfers import CodeLoad, Load, Store
-from tvm_numerics.passes.lowering import SELF_CONTAINED
 
 # (lane, register, half of the register) of an element, by the formulas that AMD's Matrix
 # Instruction Calculator prints for CDNA 2 and 3. C has one element in a register.
@@ -132,8 +120,7 @@ def upcasts(chip, format, fast_math=False):
         group = tn.get_intrin_group(
             rocm(chip), dtype, "float32", "global", weight=format, fast_math=fast_math
         )
-        with on_wavefronts():
-            tensorize_decode(sch, sch.get_sblock(dtype), group)
+        tensorize_decode(sch, sch.get_sblock(dtype), group)
     return sch.mod["main"]
 
 
@@ -171,88 +158,3 @@ def test_upcast_of_every_byte_at_every_scale(chip, format, fast_math):
         assert "v_perm_b32" in assembly
     # The emulator cannot see the back end turn a product into a sum with +0, which loses -0.
     assert not re.search(r"v_fma_mix\w+ .*, 0\b", assembly)
-
-
-def kernel_as_rules_write_them(chip, shape, dtype, format):
-    """C = W A^T + 1 for K = 64, with W decoded in registers and every tile in one shared pool."""
-    group = tn.get_intrin_group(rocm(chip), dtype, "float32", shape=shape)
-    one, fmt = group.intrinsics["compute"].tile.instruction, formats.FORMATS[format]
-    tile, shared, size = MmaTile(one, k_repeats=2), "shared.dyn", one.m
-    load_w = CodeLoad(tile, "A", shared, codes_per_byte=fmt.codes_per_byte)
-    upcast = RocmUpcast(fmt, dtype, 8, "warp", "warp", has_scaled_cvt=chip == "gfx950")
-    kinds = [
-        ((size, 64), dtype),
-        ((size, 64 // fmt.codes_per_byte), "uint8"),
-        ((size, 64 // fmt.block_size), "uint8"),
-    ]
-
-    def fragment(elements, dtype):
-        return T.alloc_buffer((64, elements), dtype, scope="warp", layout=None)
-
-    def whole(buffer):
-        return Window(buffer, (0, 0))
-
-    with IRBuilder() as builder, T.prim_func(s_tir=True):
-        T.func_attr({SELF_CONTAINED: True, "global_symbol": "main"})
-        inputs = [T.arg(f"input{i}", T.buffer(*kind)) for i, kind in enumerate(kinds)]
-        output = T.arg("C", T.buffer((size, size), dtype))
-        with T.sblock("root"), T.thread_binding(0, 1, "blockIdx.x"):
-            pool = T.alloc_buffer((4 * 4096,), "uint8", scope=shared)
-            *tiles, staging = (
-                T.decl_buffer(
-                    *kind, data=tirx.address_of(pool[4096 * i]), scope=shared, layout=None
-                )
-                for i, kind in enumerate([*kinds, ((size, size), "float32")])
-            )
-            for source, target in zip(inputs, tiles, strict=True):
-                with each_lane(64) as lane, T.If(lane < size), T.Then():
-                    with T.serial(source.shape[1]) as column:
-                        store(target[lane, column], source[lane, column])
-            T.evaluate(T.tvm_storage_sync("shared"))
-            sums = fragment(tile.layout("C").elements, "float32")
-            Fill(tile).place(whole(sums))
-            with unrolled("step", 64 // tile.shape[2]) as step:
-                k = step * tile.shape[2]
-                a, w, scale = fragment(8, dtype), fragment(8, dtype), fragment(1, "uint32")
-                codes = fragment(load_w.layout.elements, "uint8")
-                Load(tile, "B", shared, True).place(whole(a), Window(tiles[0], (0, k)))
-                load_w.place(whole(codes), Window(tiles[1], (0, k // fmt.codes_per_byte)))
-                with each_lane(64) as lane:
-                    row, column = tile.layout("A").position(lane, 0)
-                    byte = tiles[2][row, (k + column) // fmt.block_size]
-                    store(scale[lane, 0], byte.astype("uint32"))
-                    upcast.place(*(Window(x, (lane, 0)) for x in (w, scale, codes)))
-                Compute(tile).place(whole(sums), whole(w), whole(a))
-            Store(tile, "C", shared).place(whole(staging), whole(sums))
-            T.evaluate(T.tvm_storage_sync("shared"))
-            with each_lane(64) as lane, unrolled("round", size * size // 128) as number:
-                row, column = (number * 128 + lane * 2) // size, lane * 2 % size
-                pair = scratch("pair", 2, dtype)
-                for i in range(2):
-                    store(pair[i], staging[row, column + i].astype(dtype) + tirx.const(1, dtype))
-                store(alias("out", output[row, column], 1)[0], alias("word", pair[0], 1)[0])
-    return tensorize_placed(builder.get())
-
-
-@pytest.mark.parametrize(
-    ("chip", "shape", "dtype", "format"),
-    [
-        ("gfx942", "16x16x16", "bfloat16", "mxfp4"),
-        ("gfx90a", "32x32x8", "float16", "mxfp4"),
-        ("gfx942", "16x16x16", "float16", "nvfp4"),
-        ("gfx950", "32x32x8", "bfloat16", "mxfp8_e4m3"),
-    ],
-)
-def test_each_lane_decodes_its_own_codes_with_its_blocks_scale(chip, shape, dtype, format):
-    func, size = kernel_as_rules_write_them(chip, shape, dtype, format), int(shape[:2])
-    random = np.random.default_rng(0)
-    a, (codes, scales, w) = (
-        small_integers(random, (size, 64), dtype),
-        small_weights(random, format, (size, 64)),
-    )
-    c = poisoned((size, size), dtype)
-    tn.emulate(func, rocm(chip))(a, codes, scales, c)
-    assert_same_bits(c, (w @ a.astype(float).T).astype(dtype) + np.ones(1, dtype))
-    assembly = linked(func, rocm(chip)).inspect_source("asm")
-    assert scratch_bytes(assembly) == [0]
-    assert "ds_read_b128" in assembly

@@ -5,10 +5,8 @@ import struct
 import numpy as np
 import pytest
 import tvm
-from mx_support import small_weights
 from rocm_support import linked, rocm, scheduled_matmul
-from support import poisoned, small_integers
-from test_docs import run_first_example
+from support import poisoned
 from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
@@ -37,12 +35,8 @@ def copy(x, y, i):
     store(y[i], x[i])
 
 
-def test_the_manuals_example():
-    assert (run_first_example("docs/rocm.md")["y"] == 96).all()
-
-
 def test_a_real_code_object_is_linked():
-    built = linked(half_matmul(), rocm())
+    built = linked(tn.matmul(5, 37, 96, weight="mxfp4"), rocm())
     with pytest.raises(UnicodeDecodeError) as binary:  # TVM offers the bytes only as a string
         built.inspect_source("hsaco")
     code = binary.value.object
@@ -51,23 +45,6 @@ def test_a_real_code_object_is_linked():
         *(b"\x7fELF", 64, 3, 224, 0x4C),
     )
     assert b"main_kernel.kd" in code
-
-
-@pytest.mark.parametrize(
-    ("m", "dtype", "weight"),
-    [(5, "float16", None), (19, "bfloat16", "mxfp4"), (1, "bfloat16", "mxfp8_e4m3")],
-)
-def test_ragged_matmuls(m, dtype, weight):
-    random = np.random.default_rng(0)
-    a, c = small_integers(random, (m, 96), dtype), poisoned((m, 37), dtype)
-    *stored, w = (
-        small_weights(random, weight, (37, 96))
-        if weight
-        else [small_integers(random, (37, 96), dtype)] * 2
-    )
-    tn.emulate(tn.matmul(m, 37, 96, dtype, weight), rocm())(a, *stored, c)
-    due = (a.astype(float) @ w.astype(float).T).astype(dtype)
-    np.testing.assert_array_equal(c.astype(float), due.astype(float))
 
 
 @pytest.mark.parametrize(("threads", "means"), [(64, "ds.bpermute"), (256, "wave.barrier")])

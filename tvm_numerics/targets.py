@@ -6,6 +6,7 @@ from typing import Any
 
 import tvm
 
+from .descriptions.chips import Chip
 from .descriptions.cuda_chips import CUDA_CHIPS, CudaChip
 from .descriptions.rocm_chips import ROCM_CHIPS, RocmChip
 
@@ -35,6 +36,11 @@ def cuda_chip(target: Any) -> CudaChip | None:
 def rocm_chip(target: Any) -> RocmChip | None:
     """The chip of a ROCm target, if it is one whose MFMA instructions are described."""
     return ROCM_CHIPS.get(str(target.attrs["mcpu"])) if target.kind.name == "rocm" else None
+
+
+def chip_of(target: Any) -> Chip | None:
+    """The chip of a target, if it is one whose matrix instructions are described."""
+    return cuda_chip(target) or rocm_chip(target)
 
 
 def native_target() -> Any:

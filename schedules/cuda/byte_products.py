@@ -30,15 +30,17 @@ from ...expressions.script import (
 )
 from ...intrinsics.dp4a import BYTE_DTYPES, WORD_BYTES, Dp4a
 from ...intrinsics.intrinsic import tensorize_placed
+from ...intrinsics.transfers import neighbours
 from ...passes.lowering import SELF_CONTAINED
 from ...passes.narrow_floats import FIRST_SM_WITH_BFLOAT16, exact_narrow_floats, sm_of
 from ...targets import cuda_chip
-from ..problem import Axis, Declined, Matmul, Operand, evaluate_at, target_of
+from ..edges import clamped
+from ..problem import Declined, Matmul, Operand, evaluate_at, target_of
 from ..rule import Decisions, Rule
 from ..sources import Source
 from ..tiles import ceil_div, count_tiles, is_inside
 from .rules import FEW_ROWS
-from .synchronization import await_previous_kernel
+from .synchronization import DEPENDENT_LAUNCH, await_previous_kernel
 
 _FIRST_SM = 61
 _MOST_ROWS_A = 8
@@ -103,9 +105,7 @@ class ByteProducts(Rule):
             T.reads()
             T.writes()
             kernel.emit()
-        attributes: dict[str, Any] = {SELF_CONTAINED: True}
-        if is_dependent:  # the flag is so spelled in TVM
-            attributes["tirx.kernel_launch_params"] = ["tirx.use_programtic_dependent_launch"]
+        attributes = {SELF_CONTAINED: True, **(DEPENDENT_LAUNCH if is_dependent else {})}
         func = self.matmul.func.with_body(builder.get().body).with_attr(attributes)
         return exact_narrow_floats(tensorize_placed(func), self.target)
 
@@ -169,18 +169,17 @@ class _Kernel:
             store(sums[number], 0)
 
         def load(target: Expr, operand: Operand, row: Expr, tile: int, k: Expr) -> None:
-            position = batch, _clamped(operand.rows, row, tile), matmul.k.at(k)
+            position = batch, operand.rows.at(clamped(row, operand.rows, tile)), matmul.k.at(k)
             words = run // WORD_BYTES
-            vector = tirx.Ramp(0, 1, words) if words > 1 else 0
+            vector = neighbours(0, words)
             source = alias("source", evaluate_at(operand.value, *position), words)
             store(alias("target", target, words)[vector], source[vector])
 
         with T.serial(count_tiles(matmul.k, self.depth * stride), unroll=False) as step:
             first_k = named("k_step", step) * self.depth * stride + lane * run
             with unrolled("d", self.depth) as d, unrolled("j", self.rows_b) as j:
-                k = first_k + d * stride
-                if is_inside(k, matmul.k, self.depth * stride) is not True:
-                    k = tirx.min(k, matmul.k.extent - run)  # a branch would hold up later loads
+                # A branch would hold up later loads.
+                k = clamped(first_k + d * stride, matmul.k, self.depth * stride, run)
                 target = of_b[(d * self.rows_b + j) * run]
                 load(target, matmul.b, first_b + j, self.warps * self.rows_b, k)
             with (
@@ -217,8 +216,3 @@ class _Kernel:
             for output in matmul.outputs:
                 value = evaluate_at(output.value, *position)
                 store(evaluate_at(target_of(output), *position), value)
-
-
-def _clamped(rows: Axis, row: Expr, tile: int) -> Mapping[Any, Expr]:
-    """Past the end, the last row is read again, and its sums are dropped."""
-    return rows.at(row if is_inside(row, rows, tile) is True else tirx.min(row, rows.extent - 1))

@@ -6,8 +6,9 @@ whichever way the output lies.
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import cached_property, partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from tvm import tirx
@@ -27,12 +28,13 @@ from ...expressions.script import (
     when,
 )
 from ...intrinsics.fragments import each_lane
-from ...intrinsics.transfers import Store
+from ...intrinsics.transfers import Store, neighbours
+from ..edges import clamped
 from ..problem import evaluate_at, target_of
-from ..tiles import ceil_div, is_inside, rows_in_use
+from ..tiles import ceil_div, rows_in_use
 from .operands import SHARED, fragment_at
 from .plan import Place, Plan
-from .results import evaluate_run
+from .results import evaluate_each, evaluate_run
 from .synchronization import sync_block, sync_cluster
 
 _VECTOR_BYTES = 16
@@ -40,9 +42,12 @@ _UNROLL = 4
 
 
 class Epilogue:
-    """The staging tile has the output's contiguous axis as its columns."""
+    """The staging tile has the output's contiguous axis as its columns.
 
-    def __init__(self, plan: Plan) -> None:
+    Results that need more than `room` bytes pass through it in several bands of rows.
+    """
+
+    def __init__(self, plan: Plan, room: float = inf) -> None:
         self.plan = plan
         matmul = plan.matmul
         self.dtype = plan.tile.storage("C")
@@ -52,26 +57,38 @@ class Epilogue:
         self.extents = self._oriented(plan.block_a, plan.block_b)
         # The padding spreads a fragment's rows over the banks.
         columns = self.extents[1] + (4 if self.transposed else 8)
-        self.shape = (plan.tiling.warps_k, self.extents[0], columns)
+        band, fragment_rows = self.extents[0], self._oriented(*plan.tile.shape[:2])[0]
+        row_bytes = plan.tiling.warps_k * columns * self.element_bytes
+        while band * row_bytes > room and band % (2 * fragment_rows) == 0:
+            band //= 2
+        self.shape = (plan.tiling.warps_k, band, columns)
         self.bytes = prod(self.shape) * self.element_bytes
 
     def emit(self, staging: Buffer, sums: Buffer, place: Place) -> None:
         """Write the block's outputs. `staging` may reuse the pipeline's memory."""
-        plan, tiling = self.plan, self.plan.tiling
-        m, n, _ = plan.tile.shape
-        sync_block()
-        with unrolled("i", tiling.tiles_a) as i, unrolled("j", tiling.tiles_b) as j:
-            corner = self._oriented(place.warp_a + i * m, place.warp_b + j * n)
-            Store(plan.tile, "C", SHARED, self.transposed).place(
-                Window(staging, (place.warp_k, *corner)), fragment_at(sums, i, j)
-            )
-        if tiling.split_k == 1:
+        bands = ceil_div(rows_in_use(self.axes[0], self.extents[0]), self.shape[1])
+        with T.serial(bands) if bands > 1 else nullcontext(0) as band:
+            first_row = band * self.shape[1]
             sync_block()
-            self._write_share(staging, place)
-        else:
-            sync_cluster()
-            self._write_share(staging, place)
-            sync_cluster()  # a block's shared memory must outlive the others' reads
+            self._stage(staging, sums, place, band)
+            if self.plan.tiling.split_k == 1:
+                sync_block()
+                self._write_share(staging, place, first_row)
+            else:
+                sync_cluster()
+                self._write_share(staging, place, first_row)
+                sync_cluster()  # a block's shared memory must outlive the others' reads
+
+    def _stage(self, staging: Buffer, sums: Buffer, place: Place, band: Expr) -> None:
+        plan, rows, (m, n, _) = self.plan, self.shape[1], self.plan.tile.shape
+        is_whole = rows == self.extents[0]
+        with unrolled("i", plan.tiling.tiles_a) as i, unrolled("j", plan.tiling.tiles_b) as j:
+            row, column = self._oriented(place.warp_a + i * m, place.warp_b + j * n)
+            corner = place.warp_k, row if is_whole else row % rows, column
+            with when(is_whole or row // rows == band):
+                Store(plan.tile, "C", SHARED, self.transposed).place(
+                    Window(staging, corner), fragment_at(sums, i, j)
+                )
 
     def _oriented(self, of_a: Any, of_b: Any) -> tuple[Any, Any]:
         return (of_b, of_a) if self.transposed else (of_a, of_b)
@@ -85,12 +102,12 @@ class Epilogue:
             matmul.vector_width(target_of(out), self.axes[1], widest) for out in matmul.outputs
         )
 
-    def _write_share(self, staging: Buffer, place: Place) -> None:
-        """The blocks of a cluster each finish an equal share of the tile's vectors."""
+    def _write_share(self, staging: Buffer, place: Place, first_row: Expr) -> None:
+        """The blocks of a cluster each finish an equal share of the band's vectors."""
         threads, split = self.plan.threads, self.plan.tiling.split_k
         used = [rows_in_use(*pair) for pair in zip(self.axes, self.extents, strict=True)]
-        per_row = used[1] // self._width
-        share = ceil_div(used[0] * per_row, split)
+        rows, per_row = min(used[0], self.shape[1]), used[1] // self._width
+        share = ceil_div(rows * per_row, split)
         with (
             each_lane(self.plan.tile.lanes) as lane,
             partly_unrolled("round", ceil_div(share, threads), _UNROLL) as number,
@@ -99,10 +116,11 @@ class Epilogue:
             vector = place.rank * share + within_share
             local = (vector // per_row, vector % per_row * self._width)
             firsts = self._oriented(place.first_a, place.first_b)
-            position = [first + offset for first, offset in zip(firsts, local, strict=True)]
+            position = firsts[0] + (first_row + local[0]), firsts[1] + local[1]
             with when(
                 share % threads == 0 or within_share < share,
-                used[0] * per_row % split == 0 or vector < used[0] * per_row,
+                rows * per_row % split == 0 or vector < rows * per_row,
+                used[0] % rows == 0 or first_row + local[0] < used[0],
                 *map(place.has_row, position, self.axes, used),
             ):
                 totals = self._totals(staging, *local)
@@ -117,8 +135,8 @@ class Epilogue:
             source = staging[number % tiling.warps_k, row, column]
             if tiling.split_k == 1:
                 store(
-                    parts[_run(number * width, width)],
-                    alias("own", source, width, self.dtype)[_run(0, width)],
+                    parts[neighbours(number * width, width)],
+                    alias("own", source, width, self.dtype)[neighbours(0, width)],
                 )
             else:
                 targets = [parts[number * width + i] for i in range(width)]
@@ -154,9 +172,13 @@ class Epilogue:
             with unrolled("i", width) as i:
                 store(at(target_of(output), i), at(output.value, i))
             return
-        values = evaluate_run(width, partial(at, output.value), self.plan.chip.has_cvt_rs)
-        packed = alias("packed", values[0], words)[_run(0, words)]
-        store(alias("output", at(target_of(output), 0), words)[_run(0, words)], packed)
+        chip, value_at = self.plan.chip, partial(at, output.value)
+        if chip.has_pair_cvt:
+            values = evaluate_run(width, value_at, chip.has_cvt_rs)
+        else:
+            values = evaluate_each(width, value_at)
+        packed = alias("packed", values[0], words)[neighbours(0, words)]
+        store(alias("output", at(target_of(output), 0), words)[neighbours(0, words)], packed)
 
 
 def rounded_result(plan: Plan, place: Place, a: Expr, b: Expr, total: Expr) -> Expr:
@@ -169,11 +191,6 @@ def rounded_result(plan: Plan, place: Place, a: Expr, b: Expr, total: Expr) -> E
         (matmul.a.rows, place.first_a + a, plan.block_a * plan.tiling.multicast),
         (matmul.b.rows, place.first_b + b, plan.block_b),
     ):
-        is_whole = is_inside(row, axis, tile) is True
-        position |= axis.at(row if is_whole else tirx.min(row, axis.extent - 1))
+        position |= axis.at(clamped(row, axis, tile))
     result = {matmul.result: total.astype(matmul.result.ty.dtype)}
     return evaluate_at(matmul.outputs[0].value, position, result)
-
-
-def _run(first: Expr, count: int) -> Expr:
-    return tirx.Ramp(first, 1, count) if count > 1 else first

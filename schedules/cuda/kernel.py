@@ -1,4 +1,4 @@
-"""What every CUDA matmul kernel has: resources, a launch, and one pool of shared memory."""
+"""What every matmul kernel on matrix instructions has: resources, a launch, a shared pool."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from ...descriptions.cuda_chips import WARP_LANES
+from ...descriptions.cuda_chips import CUDA_CHIPS, WARP_LANES
 from ...expressions.script import Buffer, Expr, named, unrolled, when
 from ...intrinsics.intrinsic import tensorize_placed
 from ...intrinsics.mma import Fill
@@ -27,9 +27,8 @@ from .panels import Panel
 from .plan import Place, Plan, locate
 from .synchronization import DEPENDENT_LAUNCH
 
-REGISTERS_PER_SM = 65536
+REGISTERS_PER_SM = CUDA_CHIPS[90].registers
 _MOST_REGISTERS = 255
-_RESERVED_SHARED_BYTES = 1024  # by the system, for each block
 _POOL_ALIGNMENT = 1024  # the period of the widest swizzle
 _ASSUMED_DYNAMIC_EXTENT = 1024
 _CUDA_DEVICE, _MULTIPROCESSOR_COUNT = 2, 7  # in DLPack's device types and TVM's DeviceAttrKind
@@ -77,7 +76,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def cycles(self) -> float:
-        """A rough model of the run time, fitted on an H100. It only ranks candidates."""
+        """A rough model of the run time, on CUDA fitted on an H100. It only ranks candidates."""
 
     @abstractmethod
     def _swizzles(self) -> dict[str, list[int]]:
@@ -95,11 +94,11 @@ class Kernel(ABC):
     @cached_property
     def resident_blocks(self) -> int:
         """How many blocks fit on one multiprocessor."""
+        chip = self.plan.chip
         available, needed = (
-            size + _RESERVED_SHARED_BYTES
-            for size in (self.plan.chip.shared_bytes, self.shared_bytes)
+            size + chip.reserved_shared_bytes for size in (chip.shared_bytes, self.shared_bytes)
         )
-        return min(available // needed, REGISTERS_PER_SM // self.block_registers)
+        return min(available // needed, chip.registers // self.block_registers)
 
     @cached_property
     def blocks(self) -> int:

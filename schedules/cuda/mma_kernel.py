@@ -1,4 +1,4 @@
-"""The mma.sync kernel: every warp both copies, with cp.async, and multiplies."""
+"""The kernel in which every warp both copies, here with cp.async, and multiplies."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...expressions.script import Buffer, Expr, named, scratch, store, unrolled,
 from ..sources import Source
 from ..tiles import ceil_div
 from .epilogue import Epilogue
-from .kernel import REGISTERS_PER_SM, Kernel
+from .kernel import Kernel, Writer
 from .mx_operand import MxOperand
 from .operands import DenseOperand
 from .panels import Cursor, Panel
@@ -24,7 +24,6 @@ from .synchronization import await_copies, await_previous_kernel, commit_copies,
 from .warp_store import WarpStore
 
 _SPARE_REGISTERS = 40  # addresses, counters and temporaries
-_MOST_WARPS = 16
 
 
 class MmaKernel(Kernel):
@@ -36,10 +35,14 @@ class MmaKernel(Kernel):
         self.a = MxOperand(of_a) if plan.matmul.a.quantized else DenseOperand(of_a)
         self.b = DenseOperand([Panel(source_b, plan, "B", plan.threads)])
         self.panels = [*self.a.panels, *self.b.panels]
+        self.epilogue = self._chosen_epilogue()
+
+    def _chosen_epilogue(self) -> Writer:
+        plan = self.plan
         # A block that fills a multiprocessor would leave it idle while the next one starts.
-        is_alone = 2 * self.block_registers > REGISTERS_PER_SM and self.load[0] > 1
+        is_alone = 2 * self.block_registers > plan.chip.registers and self.load[0] > 1
         takes_many_tiles = is_alone and not plan.issue_bound and WarpStore.suits(plan)
-        self.epilogue = WarpStore(plan) if takes_many_tiles else Epilogue(plan)
+        return WarpStore(plan) if takes_many_tiles else Epilogue(plan)
 
     @property
     def is_persistent(self) -> bool:
@@ -50,8 +53,8 @@ class MmaKernel(Kernel):
         return self._sum_registers + self.a.registers + self.b.registers + _SPARE_REGISTERS
 
     def fault(self) -> str | None:
-        if self.plan.warps > _MOST_WARPS:
-            return f"{self.plan.warps} warps are more than {_MOST_WARPS}"
+        if self.plan.warps > self.plan.chip.most_warps:
+            return f"{self.plan.warps} warps are more than {self.plan.chip.most_warps}"
         if self.plan.tiling.early and self.plan.tiling.prefetch_kib:
             return "early loads take the place of the prefetch"
         if any(x.panels[0].shape[1].bit_count() != 1 for x in (self.a, self.b)):
@@ -121,16 +124,27 @@ class MmaKernel(Kernel):
             self._copy(tiles, place, Cursor(stage, stage), parts=1)
             commit_copies()
 
+    def _await_tile(self, tiles: dict[Panel, Buffer], place: Place, cursor: Cursor) -> None:
+        """A barrier, after which the block's n-th K tile is in its slot."""
+        await_copies(self.plan.tiling.stages - 2)
+
+    def _copy_ahead(self, tiles: dict[Panel, Buffer], place: Place, cursor: Cursor) -> None:
+        """Given the slack, copies go out a few at a time between the products."""
+        parts = self.plan.tiling.steps - 1 if self.plan.tiling.stages > 2 else 1
+        self._copy(tiles, place, cursor, parts)
+        with when(cursor.step == parts - 1):
+            commit_copies()
+
     def _run_pipeline(self, tiles: dict[Panel, Buffer], sums: Buffer, place: Place) -> None:
         """Copies run `stages - 1` K tiles ahead of the products, and fragments one step ahead."""
         plan, stages, steps = self.plan, self.plan.tiling.stages, self.plan.tiling.steps
-        first, parts = place.rank * plan.k_tiles, steps - 1 if stages > 2 else 1
+        first = place.rank * plan.k_tiles
 
         def fetch(cursor: Cursor) -> None:
             self.a.fetch(tiles, place, cursor)
             self.b.fetch(tiles, place, cursor)
 
-        await_copies(stages - 2)
+        self._await_tile(tiles, place, Cursor(0, 0))
         fetch(Cursor(0, first))
 
         def multiply(number: Expr, slot: Expr, previous: Expr, following: Expr) -> None:
@@ -139,13 +153,9 @@ class MmaKernel(Kernel):
                     fetch(Cursor(slot, first + number, step + 1))
                 with when(step == steps - 1):
                     # Past this barrier nobody reads the slot, so the next copy may overwrite it.
-                    await_copies(stages - 2)
+                    self._await_tile(tiles, place, Cursor(following, number + 1))
                     fetch(Cursor(following, first + number + 1))
-                # Given the slack, copies go out a few at a time between the products.
-                ahead = Cursor(previous, number + stages - 1, step)
-                self._copy(tiles, place, ahead, parts)
-                with when(step == parts - 1):
-                    commit_copies()
+                self._copy_ahead(tiles, place, Cursor(previous, number + stages - 1, step))
                 self.a.multiply(sums, self.b, step)
 
         if plan.issue_bound and all(panel.is_asynchronous for panel in self.panels):

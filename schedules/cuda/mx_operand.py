@@ -11,41 +11,32 @@ from operator import or_
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from ...descriptions.formats import E8M0
-from ...descriptions.layouts import Step
-from ...descriptions.mma import MmaTile, instructions_for
+from ...descriptions.chips import Chip
+from ...descriptions.formats import E8M0, MxFormat
 from ...descriptions.repacking import REPACKED
+from ...descriptions.rocm_chips import RocmChip
 from ...expressions.cuda_decode import ptx
-from ...expressions.script import Buffer, Expr, Window, alias, named, store, unrolled
+from ...expressions.script import Buffer, Expr, Window, named, store, unrolled
 from ...intrinsics.cuda_upcast import MODEST_SCALES, CudaUpcast
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.mma import Compute, Fill
 from ...intrinsics.repacked import WordLoad, WordUpcast
-from ...intrinsics.transfers import Load
+from ...intrinsics.rocm_upcast import RocmUpcast
+from ...intrinsics.transfers import CodeLoad, Load
+from ...intrinsics.upcast import RegisterUpcast
 from .operands import BUFFERS, SHARED, DenseOperand, allocate_fragments, fragment_at
 from .panels import Cursor, Panel
 from .plan import Place
 
-_RUN = 8  # elements of one row that a lane holds in a step
+_RUN = 8  # neighbours in a row that a lane decodes at once
 _DECODING_REGISTERS = 8
 
 
-class _ByteCodeLoad(Load):
-    """A packed tile's A fragment of one-byte codes: eight neighbours of each of a lane's rows."""
-
-    @property
-    def dtype(self) -> str:
-        return "uint8"
-
-    def simultaneous_steps(self) -> tuple[Step, ...]:
-        return self.layout.lane_steps[:4]
-
-    def implement(self, *buffers: Buffer) -> None:
-        fragment, memory = buffers
-        with each_lane() as lane:
-            for first in range(0, self.layout.elements, _RUN):
-                source = alias("source", memory[self.layout.position(lane, first)], 1, "uint64")
-                store(alias("codes", fragment[lane, first], 1, "uint64")[0], source[0])
+def _upcast(chip: Chip, fmt: MxFormat, dtype: str, scaled: bool) -> RegisterUpcast:
+    common = fmt, dtype, _RUN, "warp", "warp"
+    if isinstance(chip, RocmChip):
+        return RocmUpcast(*common, scaled, chip.has_scaled_cvt)
+    return WordUpcast(*common) if fmt is REPACKED else CudaUpcast(*common, scaled, chip.has_fp8_cvt)
 
 
 class MxOperand(DenseOperand):
@@ -58,29 +49,33 @@ class MxOperand(DenseOperand):
         fmt = operand.quantized.fmt
         if fmt is REPACKED:
             load = WordLoad(plan.tile, "A", SHARED)
-        elif load is None and fmt.codes_per_byte == 1:
-            load = _ByteCodeLoad(plan.tile, "A", SHARED)
-        # Loading 4-bit codes like a fragment of bytes hands each lane one word of each of its rows.
-        bytes_tile = MmaTile(instructions_for(plan.chip.sm, "uint8", "int32")[0])
-        super().__init__(panels, load or Load(bytes_tile, "A", SHARED))
+        load = load or CodeLoad(plan.tile, "A", SHARED, codes_per_byte=fmt.codes_per_byte)
+        super().__init__(panels, load)
         # float16 cannot hold every scaled weight, so there the scale meets each block's sum.
         scaled = dtype != "float16" or operand.dtype == dtype or fmt.scale is not E8M0
-        self.upcast = CudaUpcast(fmt, dtype, _RUN, "warp", "warp", scaled, plan.chip.has_fp8_cvt)
-        if fmt is REPACKED:
-            self.upcast = WordUpcast(fmt, dtype, _RUN, "warp", "warp")
-        self._hopes_for_modest_scales = plan.issue_bound and scaled and fmt.name == "mxfp4"
+        self.upcast = _upcast(plan.chip, fmt, dtype, scaled)
+        self._for_modest_scales = None
+        may_pay = plan.issue_bound and scaled and fmt.name == "mxfp4"
+        if may_pay and isinstance(self.upcast, CudaUpcast):
+            self._for_modest_scales = replace(self.upcast, modest=True)
         self.decoded_a_cycle = 48 if fmt is REPACKED else 25  # by one multiprocessor, beside wgmma
         self.layout = plan.tile.layout("A")
-        self._firsts = range(0, self.layout.elements, _RUN)  # of each row that a lane holds
+        self._firsts = range(0, self.layout.elements, _RUN)  # of each run that a lane holds
+        # A lane needs a scale for each run, or else for each row of its sums, which may be others.
+        self._scaled_elements: Sequence[int] = self._firsts
+        if not scaled:
+            sums = plan.tile.layout("C")
+            of_rows = {sums.row_index(0, element): element for element in range(sums.elements)}
+            self._scaled_elements = list(of_rows.values())
 
     @property
     def registers(self) -> int:
-        scales, decoded = BUFFERS * len(self._firsts), self.layout.elements // 2
+        scales, decoded = BUFFERS * len(self._scaled_elements), self.layout.elements // 2
         return super().registers + self.count * (scales + decoded) + _DECODING_REGISTERS
 
     def allocate(self) -> None:
         super().allocate()
-        shape = (BUFFERS, self.count, self.layout.lanes, len(self._firsts))
+        shape = (BUFFERS, self.count, self.layout.lanes, len(self._scaled_elements))
         scales = T.alloc_buffer(shape, self.upcast.scale_dtype, scope="warp", layout=None)
         self.scales = named("scales", scales)
 
@@ -89,8 +84,11 @@ class MxOperand(DenseOperand):
         panel, (rows, length) = self.panels[1], self.layout.shape
         first_k = (place.warp_k * self.plan.tiling.steps + cursor.step) * length
         with each_lane(self.layout.lanes) as lane, unrolled("fragment", self.count) as number:
-            for held, first in enumerate(self._firsts):
-                row, k = self.layout.position(lane, first)
+            for held, first in enumerate(self._scaled_elements):
+                if self.upcast.scaled:
+                    row, k = self.layout.position(lane, first)
+                else:  # the step is one block
+                    row, k = self.plan.tile.layout("C").row_index(lane, first), 0
                 row += place.warp_a + number * rows
                 column = (first_k + k) // self.upcast.fmt.block_size
                 column += panel.skew(place, place.first_a + row, cursor.k_tile)
@@ -105,7 +103,7 @@ class MxOperand(DenseOperand):
         held = list(product(range(self.count), range(len(self._firsts))))
         buffer = step % BUFFERS
 
-        def emit(upcast: CudaUpcast, lane: Expr) -> None:
+        def emit(upcast: RegisterUpcast, lane: Expr) -> None:
             with unrolled("i", self.count) as i, unrolled("row", len(self._firsts)) as row:
                 codes = row * (self.load.layout.elements // len(self._firsts))
                 upcast.place(
@@ -115,11 +113,8 @@ class MxOperand(DenseOperand):
                 )
 
         with each_lane(self.layout.lanes) as lane:
-            emit(
-                replace(self.upcast, modest=True) if self._hopes_for_modest_scales else self.upcast,
-                lane,
-            )
-            if self._hopes_for_modest_scales:
+            emit(self._for_modest_scales or self.upcast, lane)
+            if self._for_modest_scales:
                 # Decode again if a scale was too large. The loop runs at most once; an `if` would
                 # be predicated, and so cost its issue slots even when it is skipped.
                 scales = reduce(or_, (self.scales[buffer, i, lane, row] for i, row in held))
@@ -143,14 +138,13 @@ class MxOperand(DenseOperand):
 
     def _add_scaled(self, sums: Window, part: Window, step: Expr, i: Expr) -> None:
         layout = self.plan.tile.layout("C")
-        with each_lane() as lane:
+        with each_lane(layout.lanes) as lane:
             scales = {
-                self.layout.row_index(0, first): self.upcast.scale_value(
+                layout.row_index(0, first): self.upcast.scale_value(
                     self.scales[step % BUFFERS, i, lane, held]
                 )
-                for held, first in enumerate(self._firsts)
+                for held, first in enumerate(self._scaled_elements)
             }
             for element in range(layout.elements):
-                total, scale = sums[lane, element], scales[layout.row_index(0, element)]
-                # In PTX, because TVM's compiler flags would flush the smallest scale to zero.
-                T.evaluate(T.ptx.fma.rn.f32(total, part[lane, element], scale, total))
+                scale = scales[layout.row_index(0, element)]
+                self.upcast.add_scaled(sums[lane, element], part[lane, element], scale)

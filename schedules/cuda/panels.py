@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
+from typing import Any
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -100,27 +102,49 @@ class Panel:
     @property
     def is_asynchronous(self) -> bool:
         """Whether cp.async can copy it; otherwise each element passes through a register."""
-        return self._copy_bytes > 0
+        return self.plan.chip.has_async_copies and self.chunk_bytes > 0
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The whole words that a thread moves at once, or 0 where it moves single elements."""
+        if self.is_skewed:
+            return _NARROWEST_COPY
+        return self._aligned_bytes if self._aligned_bytes >= _NARROWEST_COPY else 0
+
+    @property
+    def chunk_width(self) -> int:
+        """The elements of a chunk."""
+        return self.chunk_bytes // self.element_bytes or 1
+
+    @property
+    def chunks(self) -> int:
+        """How many chunks a stage has."""
+        return prod(self._chunk_grid)
+
+    def own_chunk(self, place: Place, lane: Expr, number: Expr) -> Expr:
+        """The running thread's n-th chunk, which may be past the last."""
+        return number * self.threads + place.warp * self.plan.tile.lanes + lane
+
+    def locate(self, place: Place, k_tile: Expr, chunk: Expr) -> tuple[Any, Expr, Expr]:
+        """Where a chunk starts in the tile, and its row and column in the source."""
+        per_line = self._chunk_grid[1]
+        line, along = chunk // per_line, chunk % per_line * self.chunk_width
+        row, column = (along, line) if self.source.transposed else (line, along)
+        row = self.first_row(place) + row
+        return (line, along), row, k_tile * self.columns + column - self.skew(place, row, k_tile)
 
     def skew(self, place: Place, row: Expr, k_tile: Expr) -> Expr:
         """The tile column that holds the first column of a row of the problem."""
         if not self.is_skewed:
             return 0
-        offset = flat_offset(self._element(place, row, k_tile * self.columns))
+        offset = flat_offset(self.element(place, row, k_tile * self.columns))
         return (offset % _NARROWEST_COPY).astype("int32")
 
     def copy(
         self, tile: Buffer, place: Place, cursor: Cursor, enabled: Expr = True, parts: int = 1
     ) -> None:
         """Start bringing a K tile into its slot, or the cursor's step of `parts` equal parts."""
-        source, threads, k_tile = self.source, self.threads, cursor.k_tile
-        width = self._copy_bytes // self.element_bytes or 1
-        used_rows = rows_in_use(source.rows, self.block_rows)
-        lines, length = (
-            (self.columns, used_rows) if source.transposed else (used_rows, self._copied_columns)
-        )
-        per_line = length // width
-        chunks = lines * per_line
+        chunks, threads = self.chunks, self.threads
         rounds = ceil_div(chunks, threads)
         with (
             each_lane(self.plan.tile.lanes) as lane,
@@ -129,15 +153,12 @@ class Panel:
             ) as number,
             when(tirx.convert(number * parts // rounds) == cursor.step),
         ):
-            chunk = number * threads + place.warp * self.plan.tile.lanes + lane
-            line, along = chunk // per_line, chunk % per_line * width
-            row, column = (along, line) if source.transposed else (line, along)
-            row = self.first_row(place) + row
-            column = k_tile * self.columns + column - self.skew(place, row, k_tile)
+            chunk = self.own_chunk(place, lane, number)
+            in_tile, row, column = self.locate(place, cursor.k_tile, chunk)
             wanted = [enabled, chunks % threads == 0 or chunk < chunks]
             wanted.append(self._has_row(place, row))
             self._copy_chunk(
-                tile[cursor.slot, line, along], self._element(place, row, column), column, wanted
+                tile[(cursor.slot, *in_tile)], self.element(place, row, column), column, wanted
             )
 
     def prefetch(self, place: Place, first_k_tile: Expr, k_tiles: int) -> None:
@@ -154,13 +175,13 @@ class Panel:
             each_lane(self.plan.tile.lanes) as lane,
             unrolled("round", ceil_div(lines * per_line, threads)) as number,
         ):
-            piece = number * threads + place.warp * self.plan.tile.lanes + lane
+            piece = self.own_chunk(place, lane, number)
             row, column = (piece // per_line, piece % per_line * step)[::order]
             row, column = self.first_row(place) + row, first_k_tile * self.columns + column
             with when(
                 piece < lines * per_line, self._has_row(place, row), column < source.columns.extent
             ):
-                address = tirx.address_of(self._element(place, row, column))
+                address = tirx.address_of(self.element(place, row, column))
                 if is_bulk:
                     count = tirx.min(source.columns.extent - column, length) * self.element_bytes
                     T.evaluate(
@@ -183,14 +204,17 @@ class Panel:
     def is_skewed(self) -> bool:
         """Whether its rows start at varying offsets in the tile."""
         is_ragged = self._aligned_bytes < _NARROWEST_COPY and not self.source.transposed
-        return self.loose and is_ragged and has_whole_words(self.source)
+        can_skew = self.loose and self.plan.chip.has_async_copies
+        return can_skew and is_ragged and has_whole_words(self.source)
 
     @property
-    def _copy_bytes(self) -> int:
-        """The size of one cp.async, or 0 where elements must pass through registers."""
-        if self.is_skewed:
-            return _NARROWEST_COPY
-        return self._aligned_bytes if self._aligned_bytes >= _NARROWEST_COPY else 0
+    def _chunk_grid(self) -> tuple[int, int]:
+        """The lines of the tile that are copied, and the chunks of each."""
+        rows = rows_in_use(self.source.rows, self.block_rows)
+        lines, length = (
+            (self.columns, rows) if self.source.transposed else (rows, self._copied_columns)
+        )
+        return lines, length // self.chunk_width
 
     @property
     def _copied_columns(self) -> int:
@@ -206,7 +230,8 @@ class Panel:
             row, self.source.rows, rows_in_use(self.source.rows, self.block_rows) * cluster
         )
 
-    def _element(self, place: Place, row: Expr, column: Expr) -> Expr:
+    def element(self, place: Place, row: Expr, column: Expr) -> Expr:
+        """The source's value at a row and column of the problem."""
         source = self.source
         return evaluate_at(
             source.value,
@@ -216,7 +241,7 @@ class Panel:
         )
 
     def _copy_chunk(self, target: Expr, element: Expr, column: Expr, wanted: list[Expr]) -> None:
-        columns, size = self.source.columns, self._copy_bytes
+        columns, size = self.source.columns, self.chunk_bytes
         within_k = is_inside(column, columns, self.columns * self.plan.tiling.split_k)
         if not size:
             with when(*wanted):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from ...descriptions.cuda_chips import CudaChip
+from ...descriptions.chips import Chip
 from ...descriptions.mma import MmaTile
 from ...expressions.script import Expr, named
 from ..problem import Axis, Matmul
@@ -44,7 +44,7 @@ class Plan:
 
     matmul: Matmul
     tile: MmaTile
-    chip: CudaChip
+    chip: Chip
     tiling: Tiling
     # With few rows, instruction issue is the limit, and longer code that issues fewer pays off.
     issue_bound: bool = False

@@ -17,16 +17,22 @@ from ...expressions.stochastic import Rounding
 from ...intrinsics.rounding import PairRounding
 
 
+def evaluate_each(count: int, value_at: Callable[[Expr], Expr]) -> Buffer:
+    """The first `count` values, one at a time."""
+    values = scratch("values", count, dtype_of(value_at(0)))
+    with unrolled("i", count) as i:
+        store(values[i], value_at(i))
+    return values
+
+
 def evaluate_run(
     count: int, value_at: Callable[[Expr], Expr], has_cvt_rs: bool, noise: Window | None = None
 ) -> Buffer:
     """The first `count` values. `noise` has their random bits, if those are drawn already."""
     first = value_at(0)
-    values, rounding = scratch("values", count, dtype_of(first)), Rounding.of(first)
-    if rounding is None or count % 2:
-        with unrolled("i", count) as i:
-            store(values[i], value_at(i))
-        return values
+    if (rounding := Rounding.of(first)) is None or count % 2:
+        return evaluate_each(count, value_at)
+    values = scratch("values", count, dtype_of(first))
     exact = scratch("exact", count, "float32")
     with unrolled("i", count) as i:
         store(exact[i], rounding_in(value_at(i)).value)

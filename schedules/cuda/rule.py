@@ -1,9 +1,9 @@
-"""What the CUDA rules share: the instruction, which factor is its A, and how to pick a default."""
+"""What CUDA's and ROCm's rules share: the instruction, which factor is its A, and the default."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import log2
@@ -12,11 +12,13 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from ...descriptions.cuda_chips import CudaChip
 from ...descriptions.dtypes import accumulator_dtype
-from ...descriptions.mma import MmaInstruction, instructions_for
+from ...descriptions.instructions import matrix_instructions
+from ...descriptions.mma import MatrixInstruction
 from ...descriptions.repacking import REPACKED
 from ...expressions.script import dtype_of, nodes_in
-from ...targets import cuda_chip
+from ...targets import chip_of
 from ..grouped import GroupedMatmul
 from ..problem import ALLOW_TF32, Axis, Declined, Matmul
 from ..rule import Decisions, Rule
@@ -29,24 +31,26 @@ _WORTH_A_TRIAL = 1.3  # times the default's modelled cycles
 
 
 class CudaRule(Rule):
-    """A family of kernels on tensor cores."""
+    """A family of kernels on a chip's matrix instructions."""
 
     takes_groups = True
 
     def __init__(self, matmul: Matmul, target: Any) -> None:
         matmul = with_repacked_weights(matmul)
         super().__init__(matmul, target)
-        chip = cuda_chip(target)
+        chip = chip_of(target)
         if chip is None:
-            raise Declined(f"{target.attrs['arch']} is not a known chip with mma.sync and cp.async")
+            name = target.attrs.get("arch") or target.attrs["mcpu"]
+            raise Declined(f"{name} is not a known chip with mma.sync and cp.async, or with MFMA")
         self.chip = chip
         if 0 in (matmul.batch.size, matmul.a.rows.size, matmul.b.rows.size):
             raise Declined("its result is empty")
         if not chip.has_fp8_cvt and _mentions_float8(matmul):
-            raise Declined(f"sm_{chip.sm} has no float8 instructions")
+            raise Declined(f"{chip.name} has no float8 instructions")
         if matmul.a.dtype == "float32":  # no packed tile for tf32: decode while copying
             matmul = replace(matmul, b=replace(matmul.b, quantized=None))
-        self.instruction = self._instruction(matmul)
+        self.instructions = self._instructions(matmul)
+        self.instruction = self.instructions[-1]
         # Weights are decoded in registers as the instruction's A, and the shorter side is its N.
         if isinstance(matmul, GroupedMatmul):
             matmul = with_grouped_rows(matmul)
@@ -54,6 +58,9 @@ class CudaRule(Rule):
             matmul = matmul.swapped()
         self.oriented = matmul
         self.is_repacked = matmul.a.quantized is not None and matmul.a.quantized.fmt is REPACKED
+        needs_cuda = self.is_repacked or isinstance(matmul, GroupedMatmul)
+        if needs_cuda and not isinstance(chip, CudaChip):
+            raise Declined("only CUDA has kernels for grouped matmuls and repacked weights")
         self.sources_a = (repacked_sources if self.is_repacked else sources_of)(
             "a", matmul.a, matmul
         )
@@ -63,7 +70,7 @@ class CudaRule(Rule):
 
     @property
     def device(self) -> str:
-        return f"sm_{self.chip.sm}"
+        return self.chip.name
 
     @abstractmethod
     def planned(self, decisions: Decisions) -> Kernel:
@@ -107,23 +114,20 @@ class CudaRule(Rule):
         ]
         return min(ranked, key=lambda pair: pair[0])
 
-    def _instruction(self, matmul: Matmul) -> MmaInstruction:
+    def _instructions(self, matmul: Matmul) -> Sequence[MatrixInstruction]:
         dtype = matmul.a.dtype
         if matmul.b.dtype != dtype and not (matmul.b.quantized and matmul.b.dtype != "float16"):
             raise Declined(f"no instruction multiplies {dtype} by {matmul.b.dtype}")
-        if dtype == "float32":
-            if not matmul.func.attrs.get(ALLOW_TF32):
-                raise Declined(
-                    "tensor cores would round float32 to tf32; tn.allow_tf32 permits that"
-                )
-            dtype = "tf32"
-        acc_dtype, wanted = accumulator_dtype(dtype), str(matmul.result.ty.dtype)
+        in_dtype = "tf32" if dtype == "float32" else dtype
+        acc_dtype, wanted = accumulator_dtype(in_dtype), str(matmul.result.ty.dtype)
+        found = matrix_instructions(self.chip, in_dtype, acc_dtype)
+        if found and in_dtype == "tf32" and not matmul.func.attrs.get(ALLOW_TF32):
+            raise Declined("tensor cores would round float32 to tf32; tn.allow_tf32 permits that")
         if wanted.endswith("64") and wanted != acc_dtype:
-            raise Declined(f"no instruction sums {dtype} in {wanted}")
-        found = instructions_for(self.chip.sm, dtype, acc_dtype)
+            raise Declined(f"no instruction sums {in_dtype} in {wanted}")
         if not found or dtype == "int4" or (matmul.b.quantized and "float16" not in dtype):
-            raise Declined(f"no rule multiplies {dtype} on sm_{self.chip.sm}")
-        return found[-1]
+            raise Declined(f"no rule multiplies {dtype} on {self.chip.name}")
+        return found
 
 
 def _has_fewer_rows(one: Axis, other: Axis) -> bool:

@@ -1,4 +1,4 @@
-"""The two mma.sync rules: one for a few rows, bound by memory, and one for many."""
+"""The two rules for mma.sync and MFMA: one for a few rows, bound by memory, and one for many."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from ...descriptions.mma import MmaTile
+from ...descriptions.mma import MatrixInstruction, MmaTile
 from ...descriptions.repacking import InOrderTile
 from ...expressions.script import loads_in
 from ..grouped import GroupedMatmul
 from ..problem import CONSTANT_WEIGHTS, Declined, Matmul
 from ..rule import Decisions
 from ..tiles import ceil_div
+from .held_kernel import HeldCopyKernel
 from .kernel import Kernel
 from .mma_kernel import MmaKernel
 from .plan import Plan, Tiling
@@ -21,19 +22,15 @@ from .rule import CudaRule
 
 FEW_ROWS = 32
 _PREFETCH_KIB = 16
+_INSTRUCTION_N = "instruction_n"  # a decision only where the chip has a choice
+_TILE_WIDTH = 16
+_PACKED_DEPTH = 32  # one MX block, and whole vectors of 16-bit elements for every lane
 # warps_a, warps_b, warps_k, tiles_a, tiles_b, steps, stages: the order of Tiling's fields.
 Shape = tuple[int, int, int, int, int, int, int]
 
 
 class MmaRule(CudaRule):
-    """Kernels on mma.sync."""
-
-    @cached_property
-    def tile(self) -> MmaTile:
-        """One instruction wide if that covers every row, and two long for MX weights."""
-        one, rows = self.instruction, self.oriented.b.rows.bound
-        kind = InOrderTile if self.is_repacked else MmaTile
-        return kind(one, 1 if rows and rows <= one.n else 2, 2 if self.oriented.a.quantized else 1)
+    """Kernels in which each warp has its own matrix instruction."""
 
     @property
     def splits(self) -> Sequence[int]:
@@ -41,15 +38,43 @@ class MmaRule(CudaRule):
         return (1, 2, 4, 8) if self.chip.has_clusters else (1,)
 
     def planned(self, decisions: Decisions) -> Kernel:
-        plan = Plan(
-            self.oriented, self.tile, self.chip, Tiling(**decisions), isinstance(self, FewRows)
-        )
-        return MmaKernel(plan, self.sources_a, self.source_b)
+        sizes = dict(decisions)
+        tile = self._tile(self._by_width[sizes.pop(_INSTRUCTION_N, self.instruction.n)])
+        plan = Plan(self.oriented, tile, self.chip, Tiling(**sizes), isinstance(self, FewRows))
+        kind = MmaKernel if self.chip.has_async_copies else HeldCopyKernel
+        return kind(plan, self.sources_a, self.source_b)
+
+    @cached_property
+    def _by_width(self) -> Mapping[int, MatrixInstruction]:
+        return {one.n: one for one in self.instructions}
+
+    def _tile(self, one: MatrixInstruction) -> MmaTile:
+        """One instruction wide if that covers every row, and packed unless ldmatrix loads it."""
+        rows, kind = self.oriented.b.rows.bound, InOrderTile if self.is_repacked else MmaTile
+        is_packed = self.oriented.a.quantized or not self.chip.has_ldmatrix
+        n_repeats = 1 if rows and rows <= one.n else ceil_div(_TILE_WIDTH, one.n)
+        return kind(one, n_repeats, _PACKED_DEPTH // one.k if is_packed else 1)
+
+    def _stages(self, *counts: int) -> Sequence[int]:
+        """Only asynchronous copies can fill more than two."""
+        return counts if self.chip.has_async_copies else (2,)
 
     def _with_each_split(self, shapes: Iterable[Shape]) -> Iterable[Decisions]:
-        for shape, split in product(shapes, self.splits):
-            everything = vars(Tiling(*shape, split))
+        fitted = {one: None for shape in shapes for one in self._fitted(shape)}
+        for shape, split in product(fitted, self.splits):
+            everything = vars(Tiling(*shape, split_k=split))
+            everything[_INSTRUCTION_N] = self.instruction.n
             yield {name: everything[name] for name in self.choices()}
+
+    def _fitted(self, shape: Shape) -> Iterable[Shape]:
+        """With no more warps than the chip takes. Longer stages stand in for more of them."""
+        warps_a, warps_b, warps_k, tiles_a, tiles_b, steps, stages = shape
+        choices, room = self.choices(), self.chip.most_warps // warps_a
+        warps_b = min(warps_b, room)
+        sizes = warps_a, warps_b, min(warps_k, room // warps_b), tiles_a, tiles_b
+        if stages in choices["stages"]:
+            return [(*sizes, steps, stages)]
+        return [(*sizes, steps, max(choices["stages"])) for steps in choices["steps"]]
 
 
 class FewRows(MmaRule):
@@ -63,7 +88,7 @@ class FewRows(MmaRule):
         if rows is None or rows > FEW_ROWS:
             raise Declined(f"both operands may have more than {FEW_ROWS} rows")
         self._rows = rows
-        self._tiles_b = ceil_div(rows, self.tile.shape[1])
+        self._tiles_b = ceil_div(rows, self._tile(self.instruction).shape[1])
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
@@ -73,7 +98,7 @@ class FewRows(MmaRule):
             "tiles_a": (1, 2, 3, 4, 5, 7),
             "tiles_b": (self._tiles_b,),
             "steps": (2, 4, 8),
-            "stages": (2, 3, 4, 6, 8),
+            "stages": self._stages(2, 3, 4, 6, 8),
             "split_k": self.splits,
             "prefetch_kib": (0, 8, 16, 32) if self._can_look_ahead else (0,),
             "early": (0, 1) if self._can_look_ahead and self._has_constant_weights else (0,),
@@ -124,8 +149,9 @@ class ManyRows(MmaRule):
             "tiles_a": (1, 2, 4),
             "tiles_b": (1, 2, 4),
             "steps": (2, 4, 8),
-            "stages": (2, 3, 4, 6),
+            "stages": self._stages(2, 3, 4, 6),
             "split_k": self.splits,
+            **({_INSTRUCTION_N: tuple(sorted(self._by_width))} if len(self._by_width) > 1 else {}),
         }
 
     def shortlist(self) -> Iterable[Decisions]:

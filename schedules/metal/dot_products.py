@@ -11,7 +11,8 @@ from tvm.script.ir_builder import tirx as T
 from ...descriptions.simdgroup import SIMDGROUP_LANES
 from ...expressions.metal_decode import times_scale
 from ...expressions.script import Buffer, Expr, Window, named, scratch, store, unrolled, when
-from ..problem import Axis, Matmul
+from ..edges import clamped
+from ..problem import Matmul
 from ..tiles import count_tiles, is_inside
 from .inputs import Input, clear
 from .kernel import Kernel, Place, otherwise
@@ -52,10 +53,10 @@ class DotProductKernel(Kernel):
             k = named("k_step", step) * stride + place.lane * run
             with when(is_inside(k, self.matmul.k, stride)):
                 with unrolled("i", rows_a) as i:
-                    row = _clamped(place.first_a + i, self.matmul.a.rows, self.block_a)
+                    row = clamped(place.first_a + i, self.matmul.a.rows, self.block_a)
                     self._read(self.a, Window(of_a, [i * run]), place, row, k)
                 with unrolled("j", rows_b) as j:
-                    row = _clamped(place.first_b + own_b + j, self.matmul.b.rows, self.block_b)
+                    row = clamped(place.first_b + own_b + j, self.matmul.b.rows, self.block_b)
                     self._read(self.b, Window(of_b, [0]), place, row, k)
                     with unrolled("i", rows_a) as i:
                         part = self._scaled(self._dot(Window(of_a, [i * run]), of_b), place, row, k)
@@ -99,8 +100,3 @@ class DotProductKernel(Kernel):
                 store(own, sums[number])
         with when(place.lane < count):
             self._write(place, place.lane // rows_b, own_b + place.lane % rows_b, own)
-
-
-def _clamped(row: Expr, rows: Axis, block: int) -> Expr:
-    """Past the end, the last row is read again: its sums are dropped, and no branch is needed."""
-    return row if is_inside(row, rows, block) is True else tirx.min(row, rows.extent - 1)

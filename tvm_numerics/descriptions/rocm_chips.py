@@ -2,34 +2,29 @@
 
 from dataclasses import dataclass
 
+from .chips import Chip
+
 WAVEFRONT_LANES = 64
+MOST_THREADS = 256  # in a block: what TVM promises LLVM when it has no GPU to ask
 
 
-@dataclass(frozen=True)
-class RocmChip:
-    """What intrinsics and schedule rules need to know of an architecture.
+@dataclass(frozen=True, kw_only=True)
+class RocmChip(Chip):
+    """Shared memory is the LDS, a multiprocessor is a compute unit, and a warp is a wavefront."""
 
-    Shared memory is the LDS. `multiprocessors` counts the compute units of a typical device; it
-    steers defaults and never affects results.
-    """
+    shared_kib_per_block: int = 64
+    registers: int = 4 * 512 * WAVEFRONT_LANES  # on each of four SIMDs, 512 for every lane
+    most_warps: int = MOST_THREADS // WAVEFRONT_LANES
 
-    name: str
-    shared_kib_per_block: int
-    multiprocessors: int
     has_scaled_cvt: bool = False  # from the OCP's 4-bit and 8-bit floats, times a power of two
     mfma_flushes_subnormals: bool = False
-
-    @property
-    def shared_bytes(self) -> int:
-        """The most shared memory that one block may use."""
-        return self.shared_kib_per_block * 1024
 
 
 ROCM_CHIPS = {
     chip.name: chip
     for chip in (
-        RocmChip("gfx90a", 64, 104, mfma_flushes_subnormals=True),
-        RocmChip("gfx942", 64, 304),
-        RocmChip("gfx950", 160, 256, has_scaled_cvt=True),
+        RocmChip(name="gfx90a", multiprocessors=104, mfma_flushes_subnormals=True),
+        RocmChip(name="gfx942", multiprocessors=304),
+        RocmChip(name="gfx950", multiprocessors=256, shared_kib_per_block=160, has_scaled_cvt=True),
     )
 }

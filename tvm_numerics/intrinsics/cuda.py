@@ -8,13 +8,13 @@ from ..descriptions.mma import MMA_INSTRUCTIONS, MmaTile, tiles_of
 from ..descriptions.wgmma import WgmmaTile
 from ..targets import cuda_chip
 from .cuda_upcast import CudaUpcast
-from .fragments import CudaIntrinsic
+from .fragments import GuardedIntrinsic
 from .group import GroupRequest, IntrinGroup
 from .tile_groups import check_scopes, tile_group
 from .warpgroup_groups import warpgroup_group, warpgroup_tiles
 
 
-class _BlockUpcast(CudaIntrinsic, CudaUpcast):
+class _BlockUpcast(GuardedIntrinsic, CudaUpcast):
     """The upcast of custom schedules, where TVM's pipeline would not see its shared writes."""
 
 

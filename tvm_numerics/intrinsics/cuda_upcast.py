@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tvm.script.ir_builder import tirx as T
+
 from ..descriptions.dtypes import ELEMENT_TYPES
 from ..descriptions.formats import E2M1, E4M3, SCALE_BIAS
 from ..expressions import cuda_decode
@@ -32,6 +34,10 @@ class CudaUpcast(RegisterUpcast):
 
     def scale_value(self, scale: Expr) -> Expr:
         return cuda_decode.split_bfloat16(self._scale_pair(scale))[1]
+
+    def add_scaled(self, total: Expr, part: Expr, factor: Expr) -> None:
+        """In PTX, because TVM's compiler flags would flush the smallest scale to zero."""
+        T.evaluate(T.ptx.fma.rn.f32(total, part, factor, total))
 
     def _scale_pair(self, scale: Expr) -> Expr:
         return cuda_decode.scale_to_bfloat16(

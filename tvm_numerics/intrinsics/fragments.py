@@ -23,7 +23,7 @@ from .intrinsic import Intrinsic, Parameter
 PIPELINE_GUARD = 'pragma_ [tvm-numerics: compile these intrinsics with tir_pipeline="numerics"]'
 
 
-class CudaIntrinsic(Intrinsic):
+class GuardedIntrinsic(Intrinsic):
     """An intrinsic that only `tir_pipeline="numerics"` lowers correctly."""
 
     def _implement(self, *buffers: Buffer) -> None:

@@ -11,7 +11,8 @@ from . import cuda, llvm, metal, rocm
 from .group import GroupRequest, IntrinGroup
 
 _FAMILIES = {"cuda": cuda, "llvm": llvm, "metal": metal, "rocm": rocm}
-_SCOPES = ("shared", "shared.dyn", "global")
+# Of the load and the store. A warpgroup can store to global memory, but not load from it.
+_SCOPES = (*((scope, scope) for scope in ("shared", "shared.dyn", "global")), ("shared", "global"))
 
 
 def get_intrin_group(
@@ -66,12 +67,10 @@ def available_shapes(target: Any) -> dict[tuple[str, str], list[str]]:
 def every_group(target: Any) -> Iterator[IntrinGroup]:
     """Groups that between them hold every intrinsic of a target. Nothing is registered yet."""
     for types, shapes in available_shapes(target).items():
-        for shape, scope, trans_a, trans_b, weight in product(
-            shapes, _SCOPES, (False, True), (False, True), (None, *FORMATS)
+        for shape, scopes, flips, weight in product(
+            shapes, _SCOPES, product((False, True), (False, True)), (None, *FORMATS)
         ):
             try:
-                yield get_intrin_group(
-                    target, *types, scope, scope, trans_a, trans_b, weight, shape=shape
-                )
+                yield get_intrin_group(target, *types, *scopes, *flips, weight, shape=shape)
             except ValueError:
                 continue  # the target lacks this scope or order, or has no upcast to this type

@@ -11,7 +11,7 @@ from ..descriptions.mfma import MfmaInstruction
 from ..descriptions.mma import MatrixInstruction, MmaInstruction, MmaTile
 from ..expressions.llvm_vectors import span, viewed_as
 from ..expressions.script import Buffer, Expr, Window, alias, dtype_of, scratch, store
-from .fragments import CudaIntrinsic, each_lane, fragment_parameter, per_register
+from .fragments import GuardedIntrinsic, each_lane, fragment_parameter, per_register
 from .intrinsic import Parameter
 
 
@@ -24,7 +24,7 @@ def _registers(name: str, fragment: Buffer, lane: Expr, tile: MmaTile, operand: 
 
 
 @dataclass(frozen=True)
-class Fill(CudaIntrinsic):
+class Fill(GuardedIntrinsic):
     """C = 0."""
 
     tile: MmaTile
@@ -51,7 +51,7 @@ class Fill(CudaIntrinsic):
 
 
 @dataclass(frozen=True)
-class Compute(CudaIntrinsic):
+class Compute(GuardedIntrinsic):
     """C += A B."""
 
     tile: MmaTile

@@ -6,13 +6,13 @@ from ..descriptions.mfma import mfma_instructions_for
 from ..descriptions.mma import MmaTile
 from ..descriptions.rocm_chips import ROCM_CHIPS, RocmChip
 from ..targets import rocm_chip
-from .fragments import CudaIntrinsic
+from .fragments import GuardedIntrinsic
 from .group import GroupRequest, IntrinGroup
 from .rocm_upcast import RocmUpcast
 from .tile_groups import check_scopes, tile_group
 
 
-class _BlockUpcast(CudaIntrinsic, RocmUpcast):
+class _BlockUpcast(GuardedIntrinsic, RocmUpcast):
     """The upcast of custom schedules, which TVM's pipeline would compile wrongly."""
 
 

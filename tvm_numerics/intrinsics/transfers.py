@@ -12,7 +12,7 @@ from ..descriptions.dtypes import ELEMENT_TYPES
 from ..descriptions.layouts import Layout, Step, doublings, weigh_bits
 from ..descriptions.mma import MmaInstruction, MmaTile
 from ..expressions.script import Buffer, Expr, Window, alias, store
-from .fragments import CudaIntrinsic, each_lane, fragment_parameter, per_register
+from .fragments import GuardedIntrinsic, each_lane, fragment_parameter, per_register
 from .intrinsic import Parameter
 
 MEMORY_SCOPES = ("shared", "shared.dyn", "global")
@@ -21,7 +21,7 @@ _BANK_ROW_BITS = 1024  # shared memory serves so many at once
 
 
 @dataclass(frozen=True)
-class _Transfer(CudaIntrinsic):
+class _Transfer(GuardedIntrinsic):
     """A copy between an operand's fragment and a tile in memory that may be stored transposed."""
 
     tile: MmaTile
@@ -108,7 +108,7 @@ class Load(_Transfer):
             if plan := self._ldmatrix():
                 self._load_matrices(plan, self._words(fragment, lane), memory, lane)
             elif self._vector_bits():
-                self._load_vectors(self._words(fragment, lane), memory, lane)
+                self._load_vectors(fragment, memory, lane)
             elif self._bits() == 4:
                 self._load_nibbles(self._words(fragment, lane), memory, lane)
             else:
@@ -165,12 +165,12 @@ class Load(_Transfer):
             targets = [words[repeat * count + i] for i in range(count)]
             T.evaluate(T.ptx[mnemonic](*targets, tirx.address_of(memory[start])))
 
-    def _load_vectors(self, words: Buffer, memory: Buffer, lane: Expr) -> None:
-        count = self._vector_bits() // 32
+    def _load_vectors(self, fragment: Buffer, memory: Buffer, lane: Expr) -> None:
+        words, count = self._words(fragment, lane), self._vector_bits() // 32
         for first in range(0, int(words.shape[0]), count):
             position = self.layout.position(lane, first * 32 // self._bits())
             source = alias("source", memory[position], count)
-            store(words[_neighbours(first, count)], source[_neighbours(0, count)])
+            store(words[neighbours(first, count)], source[neighbours(0, count)])
 
     def _load_nibbles(self, words: Buffer, memory: Buffer, lane: Expr) -> None:
         """TVM addresses int4 by the 32-bit word that holds it."""
@@ -210,6 +210,18 @@ class CodeLoad(Load):
     def _variant(self) -> list[str]:
         return [*super()._variant(), f"x{self.codes_per_byte}"]
 
+    def _vector_bits(self) -> int:
+        return min(self._run() * self._bits(), _VECTOR_BITS)
 
-def _neighbours(first: int, count: int) -> Expr:
+    def _load_vectors(self, fragment: Buffer, memory: Buffer, lane: Expr) -> None:
+        """Eight bytes move as one integer."""
+        if self._vector_bits() != 64:
+            return super()._load_vectors(fragment, memory, lane)
+        for first in range(0, self.layout.elements, 8):
+            source = alias("source", memory[self.layout.position(lane, first)], 1, "uint64")
+            store(alias("codes", fragment[lane, first], 1, "uint64")[0], source[0])
+
+
+def neighbours(first: int, count: int) -> Expr:
+    """The index of a vector, or of one element."""
     return tirx.Ramp(first, 1, count) if count > 1 else first

@@ -67,6 +67,10 @@ class RegisterUpcast(Upcast):
         for index, register in enumerate(registers):
             store(out[index], register)
 
+    def add_scaled(self, total: Expr, part: Expr, factor: Expr) -> None:
+        """total += part x factor, for a sum of bare elements' products and a `scale_value`."""
+        store(total, total + part * factor)
+
     @abstractmethod
     def scale_value(self, scale: Expr) -> Expr:
         """A scale byte as float32."""

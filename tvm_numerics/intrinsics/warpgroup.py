@@ -28,7 +28,7 @@ from ..expressions.script import (
     unrolled,
     when,
 )
-from .fragments import CudaIntrinsic, each_lane, fragment_parameter
+from .fragments import GuardedIntrinsic, each_lane, fragment_parameter
 from .hopper_ptx import (
     commit_and_await,
     expect_bytes,
@@ -55,7 +55,7 @@ def _tile_parameter(name: str, shape: tuple[int, int], dtype: str, scope: str) -
 
 
 @dataclass(frozen=True)
-class WarpgroupCompute(CudaIntrinsic):
+class WarpgroupCompute(GuardedIntrinsic):
     """C += A B, with B in shared memory, and A there too unless it is `a_in_registers`."""
 
     tile: WgmmaTile
@@ -161,7 +161,7 @@ class RoundedStore(Store):
 
 
 @dataclass(frozen=True)
-class BoxCopy(CudaIntrinsic):
+class BoxCopy(GuardedIntrinsic):
     """TMA copies `lines` rows of 128 bytes, from global memory if it `loads`, and else to it."""
 
     lines: int

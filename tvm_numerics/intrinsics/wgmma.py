@@ -10,7 +10,7 @@ from tvm.script.ir_builder import tirx as T
 
 from ..descriptions.wgmma import SWIZZLE_BYTES, WgmmaTile
 from ..expressions.script import Buffer, Expr, Window, alias, dtype_of, item_bytes
-from .fragments import CudaIntrinsic, each_lane, fragment_parameter, per_register
+from .fragments import GuardedIntrinsic, each_lane, fragment_parameter, per_register
 from .intrinsic import Parameter
 
 _SWIZZLE_MODE_128 = 1 << 62
@@ -53,7 +53,7 @@ class Slabs:
 
 
 @dataclass(frozen=True)
-class Wgmma(CudaIntrinsic):
+class Wgmma(GuardedIntrinsic):
     """C += A B, or C = A B if it `overwrites`. A is in registers if `a` is None."""
 
     tile: WgmmaTile

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from ..descriptions.rocm_chips import ROCM_CHIPS
+from ..descriptions.rocm_chips import MOST_THREADS, ROCM_CHIPS
 from ..expressions.script import Buffer, Expr, nodes_in, substitute, variables_in
 from ..intrinsics.intrinsic import TENSORIZED
 from ..llvm_worker import try_amdgpu
@@ -21,7 +21,6 @@ from .rocm_views import resolve_views
 _LDS_IDLE = (
     0xC07F  # s_waitcnt's operand on gfx9: lgkmcnt(0), and the other counters at their maximum
 )
-_THREADS_WITHOUT_DEVICE = 256  # what TVM promises LLVM when it has no GPU to ask
 
 
 def is_rocm(func: Any) -> bool:
@@ -92,7 +91,7 @@ def _check_threads(kernel: Any) -> None:
         if attribute.attr_key == "thread_extent" and isinstance(attribute.value, tirx.IntImm)
     }
     threads = prod(int(extents.get(f"threadIdx.{axis}", 1)) for axis in "xyz")
-    limit = tvm.rocm().max_threads_per_block if tvm.rocm().exist else _THREADS_WITHOUT_DEVICE
+    limit = tvm.rocm().max_threads_per_block if tvm.rocm().exist else MOST_THREADS
     if threads > limit:
         raise ValueError(
             f"{kernel.attrs['global_symbol']} has {threads} threads in a block, and on this "

@@ -71,7 +71,10 @@ class _Resolver:
         if not self._moves(stmt.buffer):
             return stmt
         element = self._element(stmt.buffer, *stmt.indices)
-        value = tirx.reinterpret(dtype_of(element), stmt.value)
+        # TVM takes a reinterpreted integer 0 for a null pointer.
+        is_zero = isinstance(stmt.value, tirx.IntImm) and int(stmt.value) == 0
+        dtype = dtype_of(element)
+        value = stmt.value.astype(dtype) if is_zero else tirx.reinterpret(dtype, stmt.value)
         return tirx.BufferStore(element.source, value, element.indices)
 
     def _moves(self, buffer: Buffer) -> bool:
