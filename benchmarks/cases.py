@@ -78,5 +78,5 @@ GROUPED = [
 # What tune_logs/ has records for.
 TUNED = {name: cases for name, cases in SUITES.items() if "untuned" not in name} | {
     "repacked": [replace(case, weight=REPACKED) for case in SUITES["mxfp4"]],
-    "mlp": _on_layers([(14336, 4096)], (1, 8, 16), "mxfp4"),
+    "mlp": [Case(m, 14336, 4096, "bfloat16", w) for w in ("mxfp4", REPACKED) for m in (1, 8, 16)],
 }

@@ -7,10 +7,14 @@ separate and merged gate and up weights. Needs the `bench` extra.
 """
 
 import argparse
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from tempfile import TemporaryDirectory
 
 import torch
 import tvm
-from cases import Case
+from cases import REPACKED, Case
 from harness import Contender, close_to, race
 from peers import Weights, random_values
 from torch.nn.functional import silu
@@ -19,34 +23,44 @@ from tvm.relax.frontend import nn
 from tvm_numerics.relax import MxLinear
 
 WIDTH, INNER = 4096, 14336
-OURS = "tvm-numerics"
+FORMATS = "mxfp4", REPACKED
 
 
 class Block(nn.Module):
     """Three launches: silu and the product become the epilogue of a matmul."""
 
-    def __init__(self) -> None:
-        self.gate, self.up = (MxLinear(WIDTH, INNER, bias=False) for _ in range(2))
-        self.down = MxLinear(INNER, WIDTH, bias=False)
+    def __init__(self, format: str) -> None:
+        self.gate, self.up = (MxLinear(WIDTH, INNER, bias=False, format=format) for _ in range(2))
+        self.down = MxLinear(INNER, WIDTH, bias=False, format=format)
 
     def forward(self, x: nn.Tensor) -> nn.Tensor:
         return self.down(nn.silu(self.gate(x)) * self.up(x))
 
 
-def compile_block(device: tvm.runtime.Device):
-    mod, _ = Block().export_tvm({"forward": {"x": nn.spec.Tensor(["m", WIDTH], "bfloat16")}})
-    target = tvm.target.Target.from_device(device)
+def build(format: str, arch: str, path: str) -> str:
+    mod, _ = Block(format).export_tvm({"forward": {"x": nn.spec.Tensor(["m", WIDTH], "bfloat16")}})
+    target = tvm.target.Target({"kind": "cuda", "arch": arch})
     executable = tvm.compile(mod, target, relax_pipeline="numerics", tir_pipeline="numerics")
-    return tvm.relax.VirtualMachine(executable, device)["forward"]
+    executable.export_library(path)
+    return path
 
 
-def contenders(block, x: torch.Tensor, gate: Weights, up: Weights, down: Weights) -> dict:
+def compile_blocks() -> dict:
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    with TemporaryDirectory() as folder, ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        paths = {name: pool.submit(build, name, arch, f"{folder}/{name}.so") for name in FORMATS}
+        libraries = {name: tvm.runtime.load_module(path.result()) for name, path in paths.items()}
+    return {n: tvm.relax.VirtualMachine(one, tvm.cuda())["forward"] for n, one in libraries.items()}
+
+
+def contenders(blocks: dict, x: torch.Tensor, gate: Weights, up: Weights, down: Weights) -> dict:
     wide = x.double()
     error = close_to((silu(wide @ gate.exact.T) * (wide @ up.exact.T)) @ down.exact.T)
     merged = [torch.cat([g.T, u.T]).T for g, u in zip(gate.dense, up.dense, strict=True)]
 
-    def ours(i: int) -> torch.Tensor:
-        result = block(x, *gate.stored[i], *up.stored[i], *down.stored[i])
+    def ours(format: str, i: int) -> torch.Tensor:
+        layers = (one.repacked if format == REPACKED else one.stored for one in (gate, up, down))
+        result = blocks[format](x, *(part for one in layers for part in one[i]))
         return torch.from_dlpack(result.__dlpack__())  # a capsule puts no event in the stream
 
     def separately(i: int) -> torch.Tensor:
@@ -61,7 +75,7 @@ def contenders(block, x: torch.Tensor, gate: Weights, up: Weights, down: Weights
         return Contender(lambda i: output.set_(compute(i)), len(copies), output, error)
 
     return {
-        OURS: contender(ours, gate.stored),
+        **{format: contender(partial(ours, format), gate.stored) for format in FORMATS},
         "torch": contender(separately, merged),
         "torch, merged": contender(together, merged),
     }
@@ -75,21 +89,20 @@ def main() -> None:
     rows = parser.parse_args().rows
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, TVM {tvm.__version__}")
-    block = compile_block(tvm.cuda())
+    blocks = compile_blocks()
     shapes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
     weights = [Weights(Case(m=0, n=n, k=k, dtype="bfloat16", weight="mxfp4")) for n, k in shapes]
-    print(f"\n| M | {OURS}, us | torch, us | speed | our error | our eager call, host us |")
-    print("| --- " * 6 + "|")
+    print("\n| M | Ours | Ours, repacked | torch | Our speeds | Our error | Eager call, host |")
+    print("| --- " * 7 + "|")
     for m in rows:
         x = random_values(m, WIDTH, "bfloat16")
-        results = race(contenders(block, x, *weights), rest=0.02 * (m > 64))
-        ours = results.pop(OURS)
+        results = race(contenders(blocks, x, *weights), rest=0.02 * (m > 64))
+        ours = [results.pop(format) for format in FORMATS]
         theirs = min(result.microseconds for result in results.values())
-        print(
-            f"| {m} | {ours.microseconds:.1f} | {theirs:.1f} | {theirs / ours.microseconds:.2f} "
-            f"| {ours.error:.1e} | {ours.host_microseconds:.0f} |",
-            flush=True,
-        )
+        times = " | ".join(f"{one.microseconds:.1f}" for one in ours)
+        speeds = ", ".join(f"{theirs / one.microseconds:.2f}" for one in ours)
+        error, host = max(one.error for one in ours), ours[0].host_microseconds
+        print(f"| {m} | {times} | {theirs:.1f} | {speeds} | {error:.1e} | {host:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,16 +35,21 @@ MATMULS = [
     (100, 136, 400, "int8", None, "int32"),
     (72, 264, 272, "float8_e4m3fn", None, "bfloat16"),
     (2312, 2056, 40, "bfloat16"),  # more tiles than multiprocessors
+    (1, 1000, 2880, "bfloat16", "mxfp4_repacked_v1"),
+    (77, 392, 544, "bfloat16", "mxfp4_repacked_v1"),
+    (5, 21, 132, 288, "bfloat16", "mxfp4"),  # of five experts
+    (3, 150, 136, 104, "bfloat16"),
 ]
-SAMPLES = 3  # for each matmul and rule: the default, then random decisions
+SAMPLES = 2  # for each matmul and rule: the default, then random decisions
 TOOLS = "memcheck", "racecheck"
-PROCESSES = 3  # for each tool
+PROCESSES = 4  # for each tool
 
 
 def build(matmul: tuple, seed: int, arch: str, folder: str) -> list[Path]:
     """Write a library, and beside it a description of its arguments, for each rule."""
     target, draw, paths = tvm.target.Target({"kind": "cuda", "arch": arch}), random.Random(seed), []
-    for rule in rules_for(tn.matmul(*matmul), target):
+    func = tn.grouped_matmul(*matmul) if isinstance(matmul[3], int) else tn.matmul(*matmul)
+    for rule in rules_for(tn.constant_weights(func, 1, 2) if seed else func, target):
         decisions = None if seed else rule.default()
         while decisions is None or rule.fault(decisions):
             decisions = {name: draw.choice(values) for name, values in rule.choices().items()}

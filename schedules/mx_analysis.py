@@ -14,7 +14,7 @@ from ..expressions.script import Expr, dtype_of, loads_in, substitute, variables
 from ..intrinsics.upcast import UPCAST_DTYPES
 from .problem import Axis, Quantized
 
-_BYTE, _SCALE = tirx.Var("byte", "uint8"), tirx.Var("scale", "uint8")
+BYTE, SCALE = tirx.Var("byte", "uint8"), tirx.Var("scale", "uint8")
 
 
 def find_quantized(value: Expr, k: Axis) -> Quantized | None:
@@ -63,7 +63,7 @@ def _per_position(fmt: MxFormat, value: Expr, codes: Expr, k: Axis) -> _Formulas
         value,
         (
             tvm.ir.TensorLoad,
-            lambda load: _BYTE if tvm_ffi.structural_equal(load, codes) else _SCALE,
+            lambda load: BYTE if tvm_ffi.structural_equal(load, codes) else SCALE,
         ),
     )
     first = tirx.Var("byte_index", dtype_of(k.iterators[0])) * fmt.codes_per_byte
@@ -75,21 +75,24 @@ def _per_position(fmt: MxFormat, value: Expr, codes: Expr, k: Axis) -> _Formulas
 
 def _decodes(fmt: MxFormat, formulas: _Formulas) -> bool:
     """Whether the formulas agree with the definition on every pair of bytes."""
-    if not variables_in(formulas.values) <= {_BYTE, _SCALE}:
+    if not variables_in(formulas.values) <= {BYTE, SCALE}:
         return False
     with np.errstate(over="ignore", invalid="ignore"):
         expected = fmt.table.astype(dtype_of(formulas.values[0])).astype(np.float32)
     return np.array_equal(_tabulate(formulas), expected, equal_nan=True)
 
 
+def tabulate(formulas: list[Expr]) -> np.ndarray:
+    """Run formulas of SCALE and BYTE on the host: float32 by [scale byte, code byte, formula]."""
+    return _tabulate(_Formulas(formulas))
+
+
 @lru_cache(maxsize=64)
 def _tabulate(formulas: _Formulas) -> np.ndarray:
-    """Run the formulas on the host: float32 by [scale byte, code byte, position]."""
-
     def table(formula: Expr) -> Expr:
         return te.compute(
             (256, 256),
-            lambda s, b: substitute(formula, {_BYTE: b.astype("uint8"), _SCALE: s.astype("uint8")}),
+            lambda s, b: substitute(formula, {BYTE: b.astype("uint8"), SCALE: s.astype("uint8")}),
         )
 
     program = tvm.tirx.build(te.create_prim_func([table(f) for f in formulas.values]), "llvm")

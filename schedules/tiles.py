@@ -29,3 +29,8 @@ def is_inside(index: Expr, axis: Axis, tile: int) -> Expr:
 def rows_in_use(axis: Axis, tile: int) -> int:
     """The rows of a tile that can lie inside the axis."""
     return min(tile, axis.bound or tile)
+
+
+def clamped(index: Expr, axis: Axis, tile: int, run: int = 1) -> Expr:
+    """Past the end, the axis's last `run` elements are read again, so no branch is needed."""
+    return index if is_inside(index, axis, tile) is True else tirx.min(index, axis.extent - run)

@@ -192,3 +192,17 @@ def test_the_language_model_answers_and_matches_transformers():
     example = Path(__file__).parent.parent / "examples/language_model.py"
     output = subprocess.check_output([sys.executable, example], text=True)
     assert "Paris" in output and "Largest difference from transformers" in output
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_model_with_repacked_weights(place):
+    random, format = np.random.default_rng(0), "mxfp4_repacked_v1"
+    mod = QuantizeWeights(format)(Mlp(32, 32).exported([3, 32], "bfloat16"))
+    assert all(f"{format}>" in str(one) for one in kernels_of(mod, TARGETS["cuda"]).values())
+    weights = mlp_weights(random, 32, 32, lambda random, s: random.integers(-1, 2, s).astype("f"))
+    x, source = random.integers(-1, 2, (3, 32)).astype("bfloat16"), dict(weights)
+    first, second, *_ = (name for name, value in weights.items() if value.ndim == 2)
+    source[first] = tn.mx.quantize(weights[first], "mxfp4")
+    source[second] = tn.mx.repack(tn.mx.quantize(weights[second], "mxfp4"))
+    found = compile_model(mod, place, "forward")(x, *load_parameters(mod["forward"], source, CPU))
+    np.testing.assert_array_equal(found, mlp_reference(x, weights))

@@ -16,6 +16,7 @@ from support import (
     target_of,
     with_decisions,
 )
+from tvm import te
 
 import tvm_numerics as tn
 from tvm_numerics.schedules.selection import rules_for
@@ -73,7 +74,7 @@ def test_every_code_at_every_scale_that_fits(place):
     nibbles = (np.arange(len(scales))[:, None] + np.arange(32)) % 16
     q = tn.mx.MxTensor("mxfp4", np.uint8(nibbles[:, ::2] | nibbles[:, 1::2] << 4), scales)
     func = tn.matmul(32, len(scales), 32, weight=FORMAT, out_dtype="float32")
-    # Large activations keep the smallest sums above 2^-110, where they are exact.
+    # Activations of 4 keep the smallest sums at 2^-110, the least that tensor cores give.
     arrays = [np.eye(32, dtype="bfloat16") * np.asarray(4, "bfloat16"), *tn.mx.repack(q).arrays]
     c = poisoned((32, len(scales)), "float32")
     if place == "cpu":
@@ -97,6 +98,17 @@ def test_stacked_and_strided_tensors_repack_as_their_matrices_do():
     q = tn.mx.quantize(np.random.default_rng(0).normal(size=(4, 70, 64)), "mxfp4")
     for whole, part in zip(tn.mx.repack(q[::2]).arrays, tn.mx.repack(q[2]).arrays, strict=True):
         np.testing.assert_array_equal(whole[1], part)
+
+
+@pytest.mark.parametrize("change", [None, "negated", "other block"])
+def test_a_users_decode_is_recognised_only_if_it_is_the_formats(change):
+    a, codes = te.placeholder((4, 64), "bfloat16"), te.placeholder((16, 8), "int32")
+    scales, k = te.placeholder((2, 16), "uint8"), te.reduce_axis((0, 64))
+    used = te.compute(scales.shape, lambda b, j: scales[1 - b if change == "other block" else b, j])
+    w = tn.mx.dequantize_tensor(codes, used, FORMAT)
+    weights = te.compute(w.shape, lambda j, r: -w[j, r] if change == "negated" else w[j, r])
+    c = te.compute((4, 16), lambda i, j: te.sum(weights[j, k] * a[i, k].astype("float32"), k))
+    assert tn.explain(te.create_prim_func([a, codes, scales, c]), SM90).tensorized == (not change)
 
 
 def loads_before_the_wait(func, decisions):

@@ -7,9 +7,7 @@ from tvm import te, tirx
 
 from .descriptions.arguments import require_integer, require_one_of
 from .descriptions.dtypes import ELEMENT_TYPES, accumulator_dtype
-from .descriptions.formats import FORMATS
-from .descriptions.repacking import HEADROOM, REPACKED
-from .expressions import repacked
+from .descriptions.repacking import REPACKED, find_weight_format
 from .expressions.experts import experts_of_rows
 from .expressions.extents import block_extent, extent, row_extent
 from .expressions.mx_conversion import decoded, placeholders
@@ -117,17 +115,13 @@ def _product(
 def _weights(
     rows: tuple[Expr, ...], k: int, dtype: str, weight: str | None
 ) -> tuple[list[Any], Any, Expr | None]:
-    """The parameters, the tensor of their values, and any factor by which the sums fall short."""
+    """The parameters, the tensor of their values, and the tensor scale if there is one."""
     if weight is None:
         w = te.placeholder((*rows, extent("k", k)), ELEMENT_TYPES[dtype].storage, "W")
         return [w], w, None
-    require_one_of("weight", weight, [*FORMATS, REPACKED.name])
-    if weight == REPACKED.name:
-        require_one_of(f"with weight={weight!r}, dtype", dtype, ["bfloat16"])
-        words, scales = repacked.placeholders(*rows, block_extent(k, REPACKED))
-        return [words, scales], repacked.decoded(words, scales, "float32", "W"), 2.0**HEADROOM
-    fmt = FORMATS[weight]
-    require_one_of("with a weight format, dtype", dtype, UPCAST_DTYPES)
+    fmt = find_weight_format("weight", weight)
+    accepted = ["bfloat16"] if fmt is REPACKED else UPCAST_DTYPES
+    require_one_of(f"with weight={weight!r}, dtype", dtype, accepted)
     codes, scales, *tensor_scale = inputs = placeholders(fmt, *rows, block_extent(k, fmt))
     factor = tensor_scale[0][0] if tensor_scale else None
     return inputs, decoded(fmt, codes, scales, "float32", "W"), factor

@@ -34,11 +34,10 @@ from ...intrinsics.transfers import neighbours
 from ...passes.lowering import SELF_CONTAINED
 from ...passes.narrow_floats import FIRST_SM_WITH_BFLOAT16, exact_narrow_floats, sm_of
 from ...targets import cuda_chip
-from ..edges import clamped
 from ..problem import Declined, Matmul, Operand, evaluate_at, target_of
 from ..rule import Decisions, Rule
 from ..sources import Source
-from ..tiles import ceil_div, count_tiles, is_inside
+from ..tiles import ceil_div, clamped, count_tiles, is_inside
 from .rules import FEW_ROWS
 from .synchronization import DEPENDENT_LAUNCH, await_previous_kernel
 

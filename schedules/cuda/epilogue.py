@@ -7,6 +7,7 @@ whichever way the output lies.
 from __future__ import annotations
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from math import inf, prod
 from typing import Any
@@ -21,17 +22,19 @@ from ...expressions.script import (
     Window,
     alias,
     item_bytes,
+    loads_in,
     partly_unrolled,
     scratch,
     store,
     unrolled,
+    variables_in,
     when,
 )
+from ...expressions.stochastic import Rounding
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.transfers import Store, neighbours
-from ..edges import clamped
 from ..problem import evaluate_at, target_of
-from ..tiles import ceil_div, rows_in_use
+from ..tiles import ceil_div, clamped, rows_in_use
 from .operands import SHARED, fragment_at
 from .plan import Place, Plan
 from .results import evaluate_each, evaluate_run
@@ -186,11 +189,18 @@ def rounded_result(plan: Plan, place: Place, a: Expr, b: Expr, total: Expr) -> E
 
     The caller drops results that lie past an edge; the output's own loads stay inside here.
     """
-    matmul, position = plan.matmul, plan.matmul.batch.at(place.batch)
+    matmul, value = plan.matmul, plan.matmul.outputs[0].value
+    given = matmul.batch.at(place.batch) | {matmul.result: total.astype(matmul.result.ty.dtype)}
+    inside = dict(given)
     for axis, row, tile in (
         (matmul.a.rows, place.first_a + a, plan.block_a * plan.tiling.multicast),
         (matmul.b.rows, place.first_b + b, plan.block_b),
     ):
-        position |= axis.at(clamped(row, axis, tile))
-    result = {matmul.result: total.astype(matmul.result.ty.dtype)}
-    return evaluate_at(matmul.outputs[0].value, position, result)
+        given |= axis.at(row)
+        inside |= axis.at(clamped(row, axis, tile))
+    rounding = Rounding.of(value)
+    if rounding is None or any(variables_in(load.indices) for load in loads_in(rounding.bits)):
+        return evaluate_at(value, inside)
+    # Clamped rows would hide which neighbours share a Philox call.
+    exact, bits = evaluate_at(rounding.value, inside), evaluate_at(rounding.bits, given)
+    return replace(rounding, value=exact, bits=bits).expression

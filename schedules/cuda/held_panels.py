@@ -11,8 +11,7 @@ from tvm import tirx
 from ...expressions.script import Buffer, Expr, alias, dtype_of, scratch, store, unrolled
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.transfers import neighbours
-from ..edges import clamped
-from ..tiles import ceil_div, is_inside, rows_in_use
+from ..tiles import ceil_div, clamped, is_inside, rows_in_use
 from .panels import Cursor, Panel
 from .plan import Place
 

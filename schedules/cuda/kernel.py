@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from ...descriptions.cuda_chips import CUDA_CHIPS, WARP_LANES
+from ...descriptions.cuda_chips import WARP_LANES
 from ...expressions.script import Buffer, Expr, named, unrolled, when
 from ...intrinsics.intrinsic import tensorize_placed
 from ...intrinsics.mma import Fill
@@ -27,7 +27,6 @@ from .panels import Panel
 from .plan import Place, Plan, locate
 from .synchronization import DEPENDENT_LAUNCH
 
-REGISTERS_PER_SM = CUDA_CHIPS[90].registers
 _MOST_REGISTERS = 255
 _POOL_ALIGNMENT = 1024  # the period of the widest swizzle
 _ASSUMED_DYNAMIC_EXTENT = 1024

@@ -1,6 +1,11 @@
 """Evaluates an output's values into registers, two at a time where they round stochastically."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
 
 from ...expressions.script import (
     Buffer,
@@ -10,6 +15,7 @@ from ...expressions.script import (
     dtype_of,
     scratch,
     store,
+    substitute,
     u32,
     unrolled,
 )
@@ -51,9 +57,25 @@ def evaluate_run(
 def draw_noise(noise: Window, count: int, value_at: Callable[[Expr], Expr]) -> None:
     """Fill `noise` with the random bits of values that round stochastically."""
     words = alias("noise_words", noise[0], count // 2)
-    with unrolled("pair", count // 2) as pair:
-        lower, upper = (rounding_in(value_at(2 * pair + half)).bits for half in range(2))
+    bits = _sharing_lets(rounding_in(value_at(i)).bits for i in range(count))
+    for pair, (lower, upper) in enumerate(zip(bits[::2], bits[1::2], strict=True)):
         store(words[pair], lower & u32(0xFFFF) | upper << u32(16))
+
+
+def _sharing_lets(values: Iterable[Expr]) -> list[Expr]:
+    """Work out each different value of their outer Lets once: neighbours share a Philox call."""
+    simplify, bodies = tvm.sym.Analyzer().simplify, []
+    variables: dict[Any, Expr] = {}
+    for value in values:
+        renamed: dict[Any, Expr] = {}
+        while isinstance(value, tirx.Let):
+            bound = simplify(substitute(value.value, renamed))
+            if (key := tvm_ffi.StructuralKey(bound)) not in variables:
+                variables[key] = scratch(value.var.name, 1, dtype_of(bound))[0]
+                store(variables[key], bound)
+            renamed[value.var], value = variables[key], value.body
+        bodies.append(substitute(value, renamed))
+    return bodies
 
 
 def rounding_in(value: Expr) -> Rounding:

@@ -98,7 +98,7 @@ class FewRows(MmaRule):
             "tiles_a": (1, 2, 3, 4, 5, 7),
             "tiles_b": (self._tiles_b,),
             "steps": (2, 4, 8),
-            "stages": self._stages(2, 3, 4, 6, 8),
+            "stages": self._stages(2, 3, 4, 5, 6, 8),
             "split_k": self.splits,
             "prefetch_kib": (0, 8, 16, 32) if self._can_look_ahead else (0,),
             "early": (0, 1) if self._can_look_ahead and self._has_constant_weights else (0,),

@@ -20,7 +20,7 @@ from ...expressions.script import Buffer, Expr, named, when
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.hopper_ptx import await_products
 from ..cuda.epilogue import Epilogue
-from ..cuda.kernel import REGISTERS_PER_SM, Kernel
+from ..cuda.kernel import Kernel
 from ..cuda.mx_operand import MxOperand
 from ..cuda.operands import SHARED, registers_of
 from ..cuda.panels import Cursor, Panel
@@ -101,7 +101,9 @@ class WgmmaKernel(Kernel):
     @property
     def _free_registers(self) -> int:
         """What is left to a consumer if its block has a multiprocessor to itself."""
-        share = (REGISTERS_PER_SM // self.tile.lanes - _PRODUCER_REGISTERS) // self.plan.warps
+        share = (
+            self.plan.chip.registers // self.tile.lanes - _PRODUCER_REGISTERS
+        ) // self.plan.warps
         return min(share, _MOST_LENT_REGISTERS) // 8 * 8 - self._loop_registers
 
     @property
@@ -149,7 +151,8 @@ class WgmmaKernel(Kernel):
         # Busy multiprocessors share the L2, and the power that sets their clock.
         crowding = 1 + 0.3 * self.blocks / (blocks * plan.chip.multiprocessors)
         starting = 7500 * waves + 2000 * min(tiling.split_k - 1, 2) + 800 * (tiling.multicast > 1)
-        return float(blocks * (k_tiles * per_k_tile + writing) * crowding + starting)
+        total = blocks * (k_tiles * per_k_tile + writing) * crowding + starting
+        return float(0.62 * total)  # the fit leaves the scale open; this matches mma.sync's model
 
     @property
     def _usable_multiprocessors(self) -> int:
@@ -158,7 +161,7 @@ class WgmmaKernel(Kernel):
 
     @property
     def _launch_registers(self) -> int:
-        return REGISTERS_PER_SM // (self.plan.threads + self.tile.lanes) // 8 * 8
+        return self.plan.chip.registers // (self.plan.threads + self.tile.lanes) // 8 * 8
 
     @property
     def _lent_registers(self) -> int:

@@ -11,9 +11,8 @@ from tvm.script.ir_builder import tirx as T
 from ...descriptions.simdgroup import SIMDGROUP_LANES
 from ...expressions.metal_decode import times_scale
 from ...expressions.script import Buffer, Expr, Window, named, scratch, store, unrolled, when
-from ..edges import clamped
 from ..problem import Matmul
-from ..tiles import count_tiles, is_inside
+from ..tiles import clamped, count_tiles, is_inside
 from .inputs import Input, clear
 from .kernel import Kernel, Place, otherwise
 

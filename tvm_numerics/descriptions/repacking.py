@@ -13,7 +13,8 @@ transposed, so that those of a tile are neighbours.
 from dataclasses import dataclass
 from functools import cached_property
 
-from .formats import E2M1, MxFormat
+from .arguments import require_one_of
+from .formats import E2M1, FORMATS, MxFormat
 from .layouts import Index, doublings
 from .mma import MmaTile
 
@@ -22,9 +23,8 @@ SLOTS = 8  # elements in a word: slot 2 p + h is half h of pair p
 IN_BFLOAT16 = 6, 7, 8, 15  # the places of a code's bits, lowest first
 ROTATIONS = 0, 3, 6
 REMAINING = 4, 0, 1, 3
-SHORTFALL = 126
 HEADROOM = 16
-SCALE_SHIFT = SHORTFALL - HEADROOM  # added to a checkpoint's scale byte
+SCALE_SHIFT = 126 - HEADROOM  # added to a checkpoint's scale byte
 
 # By slot, the place in the word of each bit of the code.
 PLACES = (
@@ -44,6 +44,12 @@ def word_and_slot(k: Index) -> tuple[Index, Index]:
 
 # Users store these arrays, so another layout needs another name.
 REPACKED = MxFormat("mxfp4_repacked_v1", E2M1)
+
+
+def find_weight_format(argument: str, name: str) -> MxFormat:
+    """The format that a user named for a matmul's weights, which may be the repacked one."""
+    require_one_of(argument, name, [*FORMATS, REPACKED.name])
+    return FORMATS.get(name, REPACKED)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,11 @@ import tvm_ffi
 from tvm import te, tirx
 
 from ..descriptions.formats import FORMATS, MxFormat
+from ..descriptions.repacking import REPACKED, SLOTS, WORD_DTYPE
 from .mx_decode import decode, decode_scalar
 from .mx_scales import scale_code
 from .narrow_floats import encode, magnitude_bits
+from .repacked import repacked_at
 from .script import Expr, dtype_of
 
 # A function attribute: the words from which `Conversion.of` rebuilds the function.
@@ -20,6 +22,8 @@ _CONVERSION = "numerics.conversion"
 
 def element_at(fmt: MxFormat, codes: Any, scales: Any, indices: Any, dtype: str) -> Expr:
     """Element x scale, from tensors or buffers whose blocks run along the last axis."""
+    if fmt is REPACKED:
+        return repacked_at(codes, scales, indices, dtype)
     *outer, k = indices
     byte, scale = codes[(*outer, k // fmt.codes_per_byte)], scales[(*outer, k // fmt.block_size)]
     return decode(fmt, byte, k, scale, dtype)
@@ -27,13 +31,23 @@ def element_at(fmt: MxFormat, codes: Any, scales: Any, indices: Any, dtype: str)
 
 def decoded(fmt: MxFormat, codes: Any, scales: Any, dtype: str, name: str) -> Any:
     """The tensor of every `element_at`."""
-    shape = (*codes.shape[:-1], codes.shape[-1] * fmt.codes_per_byte)
+    shape = values_shape(fmt, codes)
     return te.compute(shape, lambda *at: element_at(fmt, codes, scales, at, dtype), name)
+
+
+def values_shape(fmt: MxFormat, codes: Any) -> tuple[Expr, ...]:
+    """The shape of the tensor that has these codes."""
+    return *codes.shape[:-1], codes.shape[-1] * (SLOTS if fmt is REPACKED else fmt.codes_per_byte)
 
 
 def placeholders(fmt: MxFormat, *shape: Expr) -> list[Any]:
     """A quantised tensor's codes, its scales, and its tensor scale if it has one."""
     *rows, k = shape
+    if fmt is REPACKED:
+        return [
+            te.placeholder((*rows, k // SLOTS), WORD_DTYPE, "codes"),
+            te.placeholder((*rows[:-1], k // fmt.block_size, *rows[-1:]), "uint8", "scales"),
+        ]
     return [
         te.placeholder((*rows, k // fmt.codes_per_byte), "uint8", "codes"),
         te.placeholder((*rows, k // fmt.block_size), "uint8", "scales"),

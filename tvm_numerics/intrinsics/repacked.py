@@ -8,7 +8,7 @@ from tvm.script.ir_builder import tirx as T
 
 from ..descriptions.cuda_chips import WARP_LANES
 from ..descriptions.layouts import Layout, Step
-from ..descriptions.repacking import IN_BFLOAT16, REMAINING, ROTATIONS, WORD_DTYPE
+from ..descriptions.repacking import HEADROOM, IN_BFLOAT16, REMAINING, ROTATIONS, WORD_DTYPE
 from ..expressions import cuda_decode
 from ..expressions.repacked import decode_slot
 from ..expressions.script import Buffer, Expr, Window, alias, store, u32
@@ -43,14 +43,14 @@ class WordLoad(Load):
 
 @dataclass(frozen=True)
 class WordUpcast(CudaUpcast):
-    """A word's elements as bfloat16, in the order of its slots."""
+    """A word's elements over 2^HEADROOM as bfloat16, in the order of its slots."""
 
     def parameters(self) -> Sequence[Parameter]:
         return [*super().parameters()[:-1], Parameter("word", (1,), WORD_DTYPE, self.source_scope)]
 
     def assignment(self, buffers: Sequence[Window], indices: Sequence[Expr]) -> tuple[Expr, Expr]:
         (values, scale, word), (slot,) = buffers, indices
-        return values[slot], decode_slot(word[0], slot, scale[0], self.dtype)
+        return values[slot], decode_slot(word[0], slot, scale[0], self.dtype, HEADROOM)
 
     def implement(self, *buffers: Buffer) -> None:
         values, scale, words = buffers

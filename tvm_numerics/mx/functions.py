@@ -6,8 +6,9 @@ from tvm import te, tirx
 
 from ..descriptions.arguments import require_one_of
 from ..descriptions.formats import SCALE_RULES, MxFormat, find_format
+from ..descriptions.repacking import REPACKED, WORD_DTYPE, find_weight_format
 from ..expressions.extents import block_extent, row_extent
-from ..expressions.mx_conversion import Conversion, decoded, element_at
+from ..expressions.mx_conversion import Conversion, decoded, element_at, placeholders, values_shape
 from ..intrinsics.upcast import UPCAST_DTYPES
 
 
@@ -60,17 +61,19 @@ def _conversion(rows: int | str, k: int, format: str, dtype: str, scale_rule: st
 
 
 def _checked_format(codes: Any, scales: Any, format: str, dtype: str) -> MxFormat:
-    fmt = find_format("format", format)
+    fmt = find_weight_format("format", format)
     require_one_of("dtype", dtype, UPCAST_DTYPES)
-    for argument, tensor in (("codes", codes), ("scales", scales)):
-        if str(getattr(tensor, "dtype", None)) != "uint8" or not len(tensor.shape):
+    code_dtype, axes = (WORD_DTYPE, 2) if fmt is REPACKED else ("uint8", 1)
+    for argument, tensor, wanted in (("codes", codes, code_dtype), ("scales", scales, "uint8")):
+        if str(getattr(tensor, "dtype", None)) != wanted or len(tensor.shape) < axes:
             raise TypeError(
-                f"{argument} must be a tensor or buffer of uint8 with at least one axis"
+                f"{argument} must be a tensor or buffer of {wanted} with {axes} or more axes"
             )
-    expected = [*scales.shape[:-1], scales.shape[-1] * fmt.block_bytes]
-    if len(expected) != len(codes.shape) or any(
-        isinstance(a, tirx.IntImm) and isinstance(b, tirx.IntImm) and int(a) != int(b)
-        for a, b in zip(expected, codes.shape, strict=True)
+    *rows, k = values_shape(fmt, codes)
+    expected = [*placeholders(fmt, *rows, k)[1].shape, k % fmt.block_size]
+    if len(scales.shape) != len(codes.shape) or any(
+        isinstance(a, tirx.IntImm) and isinstance(b, int | tirx.IntImm) and int(a) != int(b)
+        for a, b in zip(expected, [*scales.shape, 0], strict=True)
     ):
         raise fmt.shape_mismatch(tuple(codes.shape), tuple(scales.shape))
     return fmt

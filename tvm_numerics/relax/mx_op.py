@@ -8,7 +8,8 @@ from tvm import relax, te, tirx
 from tvm.relax.frontend import nn
 
 from ..descriptions.arguments import require_integer, require_one_of
-from ..descriptions.formats import MxFormat, find_format
+from ..descriptions.formats import MxFormat
+from ..descriptions.repacking import find_weight_format
 from ..expressions.extents import block_extent
 from ..expressions.mx_conversion import element_at, placeholders
 from ..expressions.script import Expr
@@ -32,7 +33,7 @@ def mx_linear(
 
     `out_dtype` defaults to that of `x`. Only nvfp4 has a `tensor_scale`.
     """
-    fmt = find_format("format", format)
+    fmt = find_weight_format("format", format)
     if (tensor_scale is not None) != fmt.has_tensor_scale:
         raise ValueError(f"{format} takes {'a' if fmt.has_tensor_scale else 'no'} tensor_scale")
     if out_dtype is not None:
@@ -60,7 +61,7 @@ class MxLinear(nn.Module):
         require_integer("out_features", out_features, minimum=1)
         self.in_features, self.out_features = in_features, out_features
         self.format, self.out_dtype = format, out_dtype
-        types = weight_types(find_format("format", format), out_features, in_features)
+        types = weight_types(find_weight_format("format", format), out_features, in_features)
         parts = {part: nn.Parameter(*one) for part, one in types.items()}
         self.weight_codes, self.weight_scales, self.weight_tensor_scale = map(parts.get, PARTS)
         self.bias = nn.Parameter((out_features,), out_dtype or dtype) if bias else None
@@ -89,7 +90,7 @@ def weight_types(fmt: MxFormat, rows: int, k: int) -> dict[str, tuple[list[int],
 def operands_of(call: Any) -> tuple[Any, list[Any], MxFormat]:
     """A call's x, the parts of its weights, and their format."""
     x, *weights, format, _ = call.args
-    return x, weights, find_format("format", format.value)
+    return x, weights, find_weight_format("format", format.value)
 
 
 def _infer_type(call: Any, _builder: Any) -> Any:

@@ -13,10 +13,10 @@ from tvm import relax, tirx
 
 from .. import mx
 from ..descriptions.arguments import require_one_of
-from ..descriptions.formats import SCALE_RULES
+from ..descriptions.formats import SCALE_RULES, MxFormat
 from .graph import op_name, shape_of
 from .mx_op import MX_LINEAR, operands_of
-from .weights import TRANSPOSED, weight_parameters
+from .weights import TRANSPOSED, weight_arrays, weight_parameters
 
 
 def load_parameters(
@@ -44,8 +44,8 @@ def load_parameters(
             if parts[0] in set(parameters) - loaded.keys():
                 original = func.attrs.get(TRANSPOSED, {}).get(parts[0].name)
                 name = names.find(original or re.sub("[._]codes$", "", parts[0].name))
-                weight = _quantized(name, tensors[name], fmt.name, scale_rule, bool(original))
-                for part, array in zip(parts, weight.arrays, strict=True):
+                arrays = _quantized(name, tensors[name], fmt, scale_rule, bool(original))
+                for part, array in zip(parts, arrays, strict=True):
                     loaded[part] = _as_argument(name, array, part, device)
     for parameter in parameters:
         if parameter not in loaded:
@@ -78,15 +78,17 @@ def _plain(name: str) -> str:
     return re.sub(r"\W", "_", name).lower()
 
 
-def _quantized(name: str, value: Any, format: str, rule: str, is_transposed: bool) -> mx.MxTensor:
-    if isinstance(value, mx.MxTensor):
-        if value.format != format:
-            raise ValueError(f"{name!r} is {value.format}, but the function takes {format}")
-        return value
-    array = _as_array(value)
-    if not _is_float(array.dtype):
-        raise TypeError(f"{name!r} must be an MxTensor or hold floats, not {array.dtype}")
-    return mx.quantize(array.T if is_transposed else array, format, rule)
+def _quantized(
+    name: str, value: Any, fmt: MxFormat, rule: str, is_transposed: bool
+) -> tuple[np.ndarray, ...]:
+    if not isinstance(value, mx.MxTensor | mx.RepackedTensor):
+        value = _as_array(value).T if is_transposed else _as_array(value)
+        if not _is_float(value.dtype):
+            raise TypeError(f"{name!r} must be an MxTensor or hold floats, not {value.dtype}")
+    try:
+        return weight_arrays(value, fmt, rule)
+    except ValueError as error:
+        raise ValueError(f"{name!r}: {error}") from None
 
 
 def _as_array(value: Any) -> np.ndarray:

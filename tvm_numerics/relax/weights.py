@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from .. import mx
 from ..descriptions.arguments import require_one_of
-from ..descriptions.formats import SCALE_RULES, MxFormat, find_format
+from ..descriptions.formats import SCALE_RULES, MxFormat
+from ..descriptions.repacking import REPACKED, find_weight_format
 from ..intrinsics.upcast import UPCAST_DTYPES
 from .graph import bound_value, op_name, rewrite_calls, shape_of, without_transposes
 from .mx_op import mx_linear, weight_types
@@ -30,7 +32,7 @@ def QuantizeWeights(
     of whole blocks. Constants are quantised at once. A parameter gives way to its codes and scales,
     which `load_parameters` fills. `where(name, (N, K))` picks the layers; a constant's name is "".
     """
-    fmt = find_format("format", format)
+    fmt = find_weight_format("format", format)
     require_one_of("scale_rule", scale_rule, SCALE_RULES)
 
     @tvm.transform.module_pass(opt_level=0, name="QuantizeWeights")
@@ -49,6 +51,18 @@ def QuantizeWeights(
         return relax.transform.Normalize()(mod)
 
     return quantize_weights
+
+
+def weight_arrays(weights: Any, fmt: MxFormat, scale_rule: str) -> tuple[np.ndarray, ...]:
+    """The arguments in a format for floats, or for a tensor on its way to that format."""
+    if isinstance(weights, np.ndarray):
+        weights = mx.quantize(weights, "mxfp4" if fmt is REPACKED else fmt.name, scale_rule)
+    if fmt is REPACKED and weights.format == "mxfp4":
+        weights = mx.repack(weights)
+    if weights.format != fmt.name:
+        raise ValueError(f"it is {weights.format}, but the function takes {fmt.name}")
+    arrays: tuple[np.ndarray, ...] = weights.arrays
+    return arrays
 
 
 def weight_parameters(func: Any) -> list[Any]:
@@ -116,5 +130,5 @@ class _Weights:
 
     def _quantized(self, tensor: Any, is_transposed: bool) -> list[Any]:
         matrix = tensor.numpy().T if is_transposed else tensor.numpy()
-        quantized = mx.quantize(matrix, self.fmt.name, self.scale_rule)
-        return [tvm.runtime.tensor(array) for array in quantized.arrays]
+        arrays = weight_arrays(matrix, self.fmt, self.scale_rule)
+        return [tvm.runtime.tensor(array) for array in arrays]
