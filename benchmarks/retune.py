@@ -24,7 +24,7 @@ from time import monotonic
 
 import tvm
 import tvm_ffi
-from cases import GROUPED, SUITES, TUNED, Case
+from cases import GROUPED, REPACKED, SUITES, TUNED, Case
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_numerics.schedules.records import (
@@ -219,8 +219,10 @@ def main() -> None:
         if is_chosen[case]:
             searches.append(search := Search(spaces[case], options.trials or trials_for(case), {}))
             old = shipped.records.get(problem)
-            if old is not None and (same := search.space.nearest(*recorded_decisions(old))):
-                search.preferred.append(same)
+            plain = shipped.records.get(problem.replace(REPACKED, "mxfp4"))
+            for record in filter(None, (old, plain)):
+                if same := search.space.nearest(*recorded_decisions(record)):
+                    search.preferred.append(same)
     with closing(run_trials(searches, Bench(target), deadline)) as trials:
         retune(shipped, searches, trials, options.work_dir and Records(options.work_dir))
     print(*summary(searches), sep="\n")

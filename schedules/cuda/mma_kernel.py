@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from math import inf
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -24,6 +23,27 @@ from .synchronization import await_copies, await_previous_kernel, commit_copies,
 from .warp_store import WarpStore
 
 _SPARE_REGISTERS = 40  # addresses, counters and temporaries
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """A multiprocessor's rates, in units a cycle; then penalties, in cycles or as shares."""
+
+    multiplied: float  # rows of A times bytes of B
+    decoded: float  # weights
+    copied: float  # bytes of A
+    loaded: float  # bytes of B's fragments
+    written: float  # sums
+    row: float
+    start: float
+    stall: float
+    split: float
+    few_warps: float
+    uneven: float
+
+
+_MANY_ROWS = _Costs(6700, 40, 84, 250, 3, 0, 2700, 400, 2200, 2.3, 0.15)
+_FEW_ROWS = _Costs(11200, 38, 62, 760, 6.2, 0.52, 2240, 116, 2000, 1.56, 0.06)
 
 
 class MmaKernel(Kernel):
@@ -64,24 +84,26 @@ class MmaKernel(Kernel):
     def cycles(self) -> float:
         plan, tiling, (blocks, k_tiles) = self.plan, self.plan.tiling, self.load
         together, b = min(blocks, self.resident_blocks), self.b.panels[0]
-        decoded_a_cycle = inf
-        if isinstance(self.a, MxOperand):
-            decoded_a_cycle = self.a.decoded_a_cycle * (2.2 if plan.issue_bound else 1.6)
+        cost = _FEW_ROWS if plan.issue_bound else _MANY_ROWS
+        decoded = plan.block_a * plan.block_k * tiling.warps_b * isinstance(self.a, MxOperand)
         per_k_tile = (
-            plan.block_a * b.bytes / 6700  # multiplying
-            + plan.block_a * plan.block_k * tiling.warps_b / decoded_a_cycle
-            + self.a.panels[0].bytes / 84  # copying A
-            + b.bytes * tiling.warps_a / 250  # loading B's fragments
-        ) * (1 + 2.3 / (together * plan.warps))
-        per_k_tile += plan.block_a * plan.issue_bound  # short stretches of a row waste requests
-        per_block = k_tiles * per_k_tile + plan.block_a * plan.block_b * tiling.warps_k / 3
-        waiting = ceil_div(blocks, together) * (2700 + 400 * k_tiles / (tiling.stages - 1))
-        crowding = 1.34 if tiling.split_k > 2 else 1  # large clusters leave multiprocessors idle
-        # Room for only some of the next kernel's blocks makes them spread unevenly.
-        uneven = 1.15 if blocks < self.resident_blocks < 2 * blocks else 1
-        return float(
-            (blocks * per_block * crowding + waiting + 2200 * (tiling.split_k > 1)) * uneven
+            plan.block_a * b.bytes / cost.multiplied
+            + decoded / cost.decoded
+            + self.a.panels[0].bytes / cost.copied
+            + b.bytes * tiling.warps_a / cost.loaded
+        ) * (1 + cost.few_warps / (together * plan.warps))
+        per_k_tile += plan.block_a * cost.row  # short stretches of a row waste requests
+        writing = plan.block_a * plan.block_b * tiling.warps_k / cost.written
+        waiting = ceil_div(blocks, together) * (
+            cost.start + cost.stall * k_tiles / (tiling.stages - 1)
         )
+        crowding = 1.34 if tiling.split_k > 2 else 1  # large clusters leave multiprocessors idle
+        total = blocks * (k_tiles * per_k_tile + writing) * crowding + waiting
+        total += cost.split * (tiling.split_k > 1)
+        # Room for only some of the next kernel's blocks makes them spread unevenly.
+        room = min(max(self.resident_blocks / blocks - 1, 0), 1)
+        loaded_early = tiling.early * room * min((tiling.stages - 1) / max(k_tiles, 1), 1)
+        return float(total * (1 + cost.uneven * (0 < room < 1)) * (1 - 0.09 * loaded_early))
 
     def _swizzles(self) -> dict[str, list[int]]:
         return {x.panels[0].source.name + "_tile": x.swizzle() for x in (self.a, self.b)}

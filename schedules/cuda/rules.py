@@ -22,6 +22,7 @@ from .rule import CudaRule
 
 FEW_ROWS = 32
 _PREFETCH_KIB = 16
+_DEEP = 2048  # from this K on, small stages of MX weights always lost on an H100
 _INSTRUCTION_N = "instruction_n"  # a decision only where the chip has a choice
 _TILE_WIDTH = 16
 _PACKED_DEPTH = 32  # one MX block, and whole vectors of 16-bit elements for every lane
@@ -124,10 +125,15 @@ class FewRows(MmaRule):
     def shortlist(self) -> Iterable[Decisions]:
         # Rows of A, and the stages that keep enough of so many rows in flight.
         blocks = (1, 1, 6), (1, 1, 8), (1, 2, 4), (1, 3, 4), (2, 2, 4), (1, 5, 4)
-        shapes = (
+        takes_small_stages = (self.matmul.k.size or _DEEP) < _DEEP or not self.oriented.a.quantized
+        shapes = [
             (warps_a, 1, warps_k, tiles_a, self._tiles_b, 2, stages)
             for (warps_a, tiles_a, stages), warps_k in product(blocks, (8, 4, 1))
-        )
+            if takes_small_stages or warps_k * tiles_a >= 8
+        ]
+        # Longer stages: for many blocks, and to hold all of a small layer's weights early.
+        longer = (2, 2, 2, 4, 3), (2, 2, 1, 8, 3), (1, 8, 2, 4, 5), (1, 8, 3, 4, 4)
+        shapes += [(a, 1, k, tiles, self._tiles_b, s, n) for a, k, tiles, s, n in longer]
         early = max(self.choices()["early"]) * (self._rows <= 4)
         ahead = {
             "early": early,
