@@ -72,6 +72,7 @@ for each in every_group(tvm.target.Target(SM90)):
     if "compute_loaded" in each:
         WARPGROUPS.setdefault(each.intrinsics["compute"].name, []).append(each)
 WARPGROUP_CASES = {name: uses_of(groups[0]) for name, groups in WARPGROUPS.items()}
+WARPGROUP_SAMPLE = "tn_wgmma_m64n128k16_float16_shared_trans_a_trans_b", list(WARPGROUPS)[-1]
 Matrix = namedtuple("Matrix", ["tensor", "inputs", "arrays", "values"])
 
 
@@ -145,7 +146,7 @@ def matmuls(case):
 # The emulator takes long over a warpgroup's tiles, so it gets a sample of those.
 @pytest.mark.parametrize(
     ("device", "case"),
-    [("emulator", case) for case in [*CASES, *list(WARPGROUP_CASES)[::67]]]
+    [("emulator", case) for case in [*CASES, *WARPGROUP_SAMPLE]]
     + [pytest.param("gpu", case, marks=pytest.mark.gpu) for case in CASES | WARPGROUP_CASES],
 )
 def test_intrinsics_in_a_matmul(device, case):

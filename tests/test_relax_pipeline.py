@@ -251,7 +251,8 @@ def test_torch_tensors_go_in_and_come_out(place):
     values = signs(np.random.default_rng(1), (3, 32))
     x, given = torch.zeros(3, 32, dtype=torch.bfloat16, device=kind), torch.from_numpy(values)
     if place == "gpu":
-        model(x, *parameters)  # loads the kernels, and fills the VM's pool of memory
+        for _ in range(2):  # the VM keeps its last result, so its pool needs memory for two
+            model(x, *parameters)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = model(x, *parameters)
         x.copy_(given)

@@ -66,7 +66,8 @@ def _lower_with(stock: Any, mod: Any, context: Any) -> Any:
             return stock(mod)
     first = first_passes()
     mod = tvm.transform.Sequential(first)(mod)
-    with _without_storage_rewrite(context, done=first):
+    # TVM's CSE rewrites the pointer in a declaration, but may define its variable only later.
+    with _without_storage_rewrite(context, [*first, tirx.transform.CommonSubexprElim()]):
         return last_pass()(stock(mod))
 
 
@@ -75,12 +76,12 @@ def _uses_our_intrinsics(mod: Any) -> bool:
     return any(TENSORIZED in block.annotations for block in blocks)
 
 
-def _without_storage_rewrite(context: Any, done: Sequence[Any] = ()) -> Any:
+def _without_storage_rewrite(context: Any, skipped: Sequence[Any] = ()) -> Any:
     """StorageRewrite frees or retypes buffers that an intrinsic reaches through a pointer."""
     return tvm.transform.PassContext(
         context.opt_level,
         list(context.required_pass),
-        [*context.disabled_pass, *(one.info.name for one in done)],
+        [*context.disabled_pass, *(one.info.name for one in skipped)],
         list(context.instruments),
         {**context.config, "tirx.disable_storage_rewrite": True},
     )

@@ -67,7 +67,8 @@ class Warpgroups(CudaRule):
         pipelines = (8, 4), (8, 3), (4, 6), (4, 4), (4, 3), (2, 5)
         clusters = (1, 1), (1, 2), (2, 1), (4, 1)
         for a, width, cluster in product(rows_of_a, self._snug_widths(), clusters):
-            holds = 2 * (a[1] == cluster[0] == 1 and width >= SIDE and bool(self._tensors.output))
+            is_persistent = a[1] == cluster[0] == 1 and width >= SIDE and bool(self._tensors.output)
+            holds = 2 * (is_persistent and not self.oriented.a.quantized)  # decoding hides less
             if a[2] * width <= max(self._widths):
                 for pipeline in pipelines:
                     values = *a, width, *pipeline, *cluster, 16, holds
