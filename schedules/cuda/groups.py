@@ -81,7 +81,7 @@ def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, warp_lane
             count = rows.counts[tirx.min(first_expert + own, rows.experts - 1)].astype(dtype)
             count = tirx.Select(first_expert + own < rows.experts - 1, count, total)
             store(starts[own + 1], starts[own] + tirx.min(tirx.max(count, zero), total))
-        before = named("rows_before", T.Bind(warp_exclusive_scan(starts[each])))
+        before = named("rows_before", T.Bind(warp_exclusive_scan(starts[each], lanes=warp_lanes)))
         with unrolled("own", each + 1) as own:
             store(starts[own], tirx.min(starts[own] + before, total))
 
@@ -89,7 +89,7 @@ def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, warp_lane
             return tirx.truncdiv(starts[own + 1] - starts[own] + height - 1, height)
 
         left = scratch("tiles_left", 1, dtype)[0]
-        store(left, tile - warp_exclusive_scan(sum(map(tiles_of, range(each)))))
+        store(left, tile - warp_exclusive_scan(sum(map(tiles_of, range(each))), lanes=warp_lanes))
         with unrolled("n", 3) as n:
             store(found[n], zero)
         with unrolled("own", each) as own:
@@ -99,5 +99,5 @@ def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, warp_lane
                 store(found[2], starts[own + 1])
             store(left, left - tiles_of(own))
         with unrolled("n", 3) as n:
-            store(found[n], warp_reduce(found[n], "max"))
+            store(found[n], warp_reduce(found[n], "max", warp_lanes))
     return Group(found[0].astype("int32"), found[1], found[2])

@@ -120,6 +120,8 @@ class WgmmaKernel(Kernel):
             > self._launch_registers
         ):
             return "one instruction's sums must fit the registers that a thread starts with"
+        if plan.grouped_rows and plan.cluster > 1:
+            return "compute-sanitizer's racecheck hangs on clusters of grouped wgmma blocks"
         if plan.tiling.holds and not self.is_persistent:
             return "only persistent blocks hold results back"
         if plan.tiling.multicast > 1 and not self.is_persistent:
