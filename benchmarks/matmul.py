@@ -7,7 +7,8 @@ Needs the `bench` extra. Prints Markdown tables of microseconds.
 
 import argparse
 import json
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import asdict, replace
 from itertools import groupby, product
 from multiprocessing import get_context
@@ -21,6 +22,7 @@ from cases import SUITES, Case
 from harness import Result, race
 from kernels import OURS, OURS_REPACKED, READ_ONLY, build, contenders_for
 from peers import CUBLAS, HUMMING, Problem, Weights, fill_humming_cache
+from tqdm import tqdm
 
 Results = dict[Case, dict[str, Result]]
 
@@ -29,35 +31,33 @@ def by_layer(cases: list[Case]) -> list[list[Case]]:
     return [list(group) for _, group in groupby(cases, lambda case: replace(case, m=0))]
 
 
-def prepare(cases: list[Case], folder: str) -> dict[tuple[Case, str], str]:
-    """Compile everything before anything is timed. Returns the libraries' paths."""
+def prepare(cases: list[Case], pool: Executor, folder: str) -> dict[tuple[Case, str], str]:
+    """Compile all of a suite before any of it is timed. Returns the libraries' paths."""
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
     layers = by_layer([case for case in cases if case.weight == "mxfp4"])
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        filling = [pool.submit(fill_humming_cache, *job) for job in product(layers, (False, True))]
-        jobs = [(case, name) for case in cases for name in contenders_for(case)]
-        building = {job: pool.submit(build, *job, arch, folder) for job in jobs}
-        for future in filling:
-            future.result()
-        return {job: future.result() for job, future in building.items()}
+    filling = [pool.submit(fill_humming_cache, *job) for job in product(layers, (False, True))]
+    jobs = [(case, name) for case in cases for name in contenders_for(case)]
+    building = {job: pool.submit(build, *job, arch, folder) for job in jobs}
+    for future in tqdm([*filling, *building.values()], "compiling", mininterval=5):
+        future.result()
+    return {job: future.result() for job, future in building.items()}
 
 
-def measure(cases: list[Case], libraries: dict[tuple[Case, str], str]) -> Results:
-    results = {}
-    for layer in by_layer(cases):
+def measure(
+    cases: list[Case], libraries: dict[tuple[Case, str], str]
+) -> Iterator[tuple[Case, dict[str, Result]]]:
+    for layer in tqdm(by_layer(cases), "timing", mininterval=5):
         weights = Weights(layer[0])
         for case in layer:
             problem = Problem(case, weights)
             contenders = {n: problem.compiled(n, libraries[case, n]) for n in contenders_for(case)}
             if case.weight == "mxfp4":
                 contenders |= {HUMMING: problem.humming(False), "early": problem.humming(True)}
-            result = results[case] = race(
-                contenders | {CUBLAS: problem.cublas()}, rest=0.02 * (case.m > 64)
-            )
+            result = race(contenders | {CUBLAS: problem.cublas()}, rest=0.02 * (case.m > 64))
             if HUMMING in result:  # it counts with the better of its two settings
                 both = result[HUMMING], result.pop("early")
                 result[HUMMING] = min(both, key=lambda one: one.microseconds)
-    return results
+            yield case, result
 
 
 def report(suite: str, results: Results) -> None:
@@ -97,15 +97,15 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, TVM {tvm.__version__}")
     figures = []
-    with TemporaryDirectory() as folder:
-        libraries = prepare([case for cases in suites.values() for case in cases], folder)
+    with TemporaryDirectory() as folder, ProcessPoolExecutor(None, get_context("spawn")) as pool:
         for suite, cases in suites.items():
-            results = measure(cases, libraries)
-            report(suite, results)
-            for case, result in results.items():
+            results: Results = {}
+            for case, result in measure(cases, prepare(cases, pool, folder)):
+                results[case] = result
                 figures.append(asdict(case) | {name: asdict(r) for name, r in result.items()})
-            if options.json:
-                options.json.write_text(json.dumps(figures, indent=1))
+                if options.json:
+                    options.json.write_text(json.dumps(figures, indent=1))
+            report(suite, results)
 
 
 if __name__ == "__main__":

@@ -111,26 +111,21 @@ def test_a_users_decode_is_recognised_only_if_it_is_the_formats(change):
     assert tn.explain(te.create_prim_func([a, codes, scales, c]), SM90).tensorized == (not change)
 
 
-def loads_before_the_wait(func, decisions):
-    rule = rules_for(func, tvm.target.Target(SM90))[0]
-    kernel = cuda_source(with_decisions(rule, rule.completed(decisions)), SM90)
-    before = kernel[kernel.rindex("__global__") :].partition("griddepcontrol_wait")[0]
-    return {
-        name
-        for name in ("A_ptr", "codes_ptr", "scales_ptr")
-        if "cp_async_c" in before and name in before.partition("{")[2]
-    }
+def read_before_the_wait(func):
+    source = cuda_source(func, SM90)
+    body = source[source.rindex("__global__") :].partition("{")[2]
+    before = body.partition("griddepcontrol_wait")[0]
+    copies = " ".join(line for line in before.splitlines() if "cp_async_c" in line)
+    return {name for name in ("A", "codes", "scales") if f"{name}_ptr" in copies}
 
 
 def test_only_weights_that_are_declared_constant_are_read_early():
-    func = tn.matmul(1, 512, 2048, weight="mxfp4")
-    early = tn.explain(tn.constant_weights(func, 1, 2), SM90).decisions
-    assert loads_before_the_wait(tn.constant_weights(func, 1, 2), early) == {
-        "codes_ptr",
-        "scales_ptr",
-    }
+    """They all share the shipped record, which loads early."""
+    func = tn.matmul(1, 4096, 4096, weight=FORMAT)
+    assert tn.explain(tn.constant_weights(func, 1, 2), SM90).source == "shipped records"
+    assert read_before_the_wait(tn.constant_weights(func, 1, 2)) == {"codes", "scales"}
     for doubtful in (func, tn.constant_weights(func, 1), tn.constant_weights(func, 0)):
-        assert not loads_before_the_wait(doubtful, early)
+        assert not read_before_the_wait(doubtful)
 
 
 @pytest.mark.parametrize(

@@ -105,12 +105,10 @@ class FewRows(MmaRule):
             "early": (0, 1) if self._can_look_ahead and self._has_constant_weights else (0,),
         }
 
-    def completed(self, decisions: Decisions) -> Decisions:
-        """Functions share a record whether or not their weights are constant."""
-        decisions = super().completed(decisions)
-        if decisions["early"] not in self.choices()["early"]:
-            return {**decisions, "early": 0, "prefetch_kib": _PREFETCH_KIB * self._can_look_ahead}
-        return decisions
+    def fault(self, decisions: Decisions) -> str | None:
+        if decisions["early"] not in self.choices()["early"]:  # a record of another function
+            return "only weights that are declared constant may be loaded early"
+        return super().fault(decisions)
 
     @property
     def _can_look_ahead(self) -> bool:
