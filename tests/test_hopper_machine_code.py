@@ -46,3 +46,13 @@ def test_no_sum_is_read_before_its_products_are_done(k, width, cuda_toolkit):
     (rule, *_) = rules_for(tn.matmul(256, 2880, k, weight="mxfp4"), tvm.target.Target(SM90))
     kernel = rule.kernel(rule.completed({"width": width, "steps": 2, "stages": 5}))
     assert not uses_of_unfinished_sums(machine_code(cuda_source(kernel, SM90), "sm_90a"))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1024, 1024, 1024), (2048, 2880, 2880), (100, 18944, 3584)]
+)
+def test_a_k_tiles_products_are_issued_back_to_back(m, n, k, cuda_toolkit):
+    """Where ptxas cannot prove that safe, it waits after each one, and only says so in its log."""
+    code = machine_code(cuda_source(tn.matmul(m, n, k), SM90), "sm_90a")
+    products = [line for line in code if line.startswith("HGMMA")]
+    assert [line.strip().endswith("gsb0") for line in products].count(True) == 1 < len(products)

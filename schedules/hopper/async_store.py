@@ -107,6 +107,8 @@ class AsyncStore:
     def emit(self, staging: Buffer, sums: Buffer, place: Place) -> None:
         """Round the warpgroup's sums, and start writing them."""
         with each_lane(self.plan.tile.lanes) as lane:
+            # Unless a wait precedes the rounding, ptxas 13.0 serialises the wgmma of narrow tiles.
+            _await_reads(lane, pending=self._buffers - 1)
             with unrolled("run", self._runs) as run:
                 noise = Window(self._halves, (run * _RUN,)) if self._draws_ahead else None
                 values = evaluate_run(
