@@ -12,25 +12,34 @@ from cases import LAYERS, ROWS
 from matplotlib import pyplot
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("results", type=Path)
-    parser.add_argument("picture", type=Path)
-    options = parser.parse_args()
+def draw(axes, results: list[dict], contender: str, title: str) -> None:
     speeds = {
-        (r["n"], r["k"], r["m"]): r["Humming"]["microseconds"] / r["tvm-numerics"]["microseconds"]
-        for r in json.loads(options.results.read_text())
+        (r["n"], r["k"], r["m"]): r["Humming"]["microseconds"] / r[contender]["microseconds"]
+        for r in results
         if "Humming" in r
     }
-    figure, axes = pyplot.subplots(figsize=(8, 4.5), layout="constrained")
     labels = list(map(str, ROWS))
     for n, k in LAYERS:
         axes.plot(labels, [speeds[n, k, m] for m in ROWS], ".-", alpha=0.6, label=f"{n} x {k}")
     means = [geometric_mean(speeds[n, k, m] for n, k in LAYERS) for m in ROWS]
     axes.plot(labels, means, "ko-", linewidth=2.5, label="geometric mean")
     axes.axhline(1, color="gray", linestyle="--")
-    axes.set(xlabel="M", ylabel="speed against Humming", title="MXFP4 x bfloat16")
-    axes.legend(title="N x K", ncols=2)
+    axes.set(xlabel="M", title=title)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("picture", type=Path)
+    options = parser.parse_args()
+    results = json.loads(options.results.read_text())
+    figure, (left, right) = pyplot.subplots(
+        ncols=2, sharey=True, figsize=(11, 4.5), layout="constrained"
+    )
+    draw(left, results, "tvm-numerics", "MXFP4 x bfloat16, checkpoint bytes")
+    draw(right, results, "ours, repacked", "repacked")
+    left.set(ylabel="speed against Humming")
+    left.legend(title="N x K", ncols=2, fontsize="small")
     figure.savefig(options.picture, dpi=100)
 
 
