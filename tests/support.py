@@ -18,6 +18,13 @@ SM80, SM89, SM90 = ({"kind": "cuda", "arch": arch} for arch in ("sm_80", "sm_89"
 DEVICES = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
+def seeds_on_devices(emulated, on_gpu):
+    """Parametrizes "device" and "seed". The emulator is slow, so it gets only the first seeds."""
+    cases = [("emulator", seed) for seed in range(emulated)]
+    cases += [pytest.param("gpu", seed, marks=pytest.mark.gpu) for seed in range(on_gpu)]
+    return pytest.mark.parametrize(("device", "seed"), cases)
+
+
 def target_of(device, emulated=SM90):
     return tvm.target.Target.from_device("cuda") if device == "gpu" else tvm.target.Target(emulated)
 

@@ -10,6 +10,7 @@ from support import (
     poisoned,
     random_decisions,
     run,
+    seeds_on_devices,
     small_integers,
     target_of,
     with_decisions,
@@ -50,8 +51,7 @@ def extent(random, most):
     return unit * int(random.integers(1, max(most // unit, 1) + 1))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("seed", range(40))
+@seeds_on_devices(20, 40)
 def test_sampled_dense_kernels(device, seed):
     random = np.random.default_rng(seed)
     dtype = DTYPES[seed % len(DTYPES) if seed < 24 else seed % 2]
@@ -66,8 +66,7 @@ def test_sampled_dense_kernels(device, seed):
     np.testing.assert_array_equal(c.T if trans_c else c, a.astype(float) @ w.astype(float).T)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("seed", range(40))
+@seeds_on_devices(20, 40)
 def test_sampled_mx_kernels(device, seed):
     random = np.random.default_rng(seed)
     dtype, weight = ("bfloat16", "float16")[seed % 2], (*FORMATS, *["mxfp4"] * 3)[seed // 2 % 10]

@@ -8,6 +8,7 @@ from support import (
     poisoned,
     random_decisions,
     run,
+    seeds_on_devices,
     small_integers,
     target_of,
     with_decisions,
@@ -31,8 +32,7 @@ def extents(random, device, unit):
     return [unit * int(random.integers(32 // unit, most // unit)) for _ in range(2)]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("seed", range(24))
+@seeds_on_devices(12, 24)
 def test_dense_with_batch_transposes_and_epilogue(device, seed):
     random, target = np.random.default_rng(seed), target_of(device)
     dtype = ("float16", "bfloat16", "float16", "bfloat16", "int8", "uint8")[seed % 6]
@@ -71,8 +71,7 @@ def test_dense_with_batch_transposes_and_epilogue(device, seed):
     )
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("seed", range(16))
+@seeds_on_devices(12, 16)
 def test_mxfp4(device, seed):
     random, target = np.random.default_rng(seed), target_of(device)
     m, n = extents(random, device, 1 if seed % 4 == 0 else 8)

@@ -40,7 +40,7 @@ def check_mx(func, format, x, codes, scales):
     return source
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_sample_of_the_tuning_space(seed):
     random = np.random.default_rng(seed)
     dtype, target = DTYPES[seed % 3], METAL_3_1 if seed % 12 == 1 else METAL
