@@ -7,10 +7,8 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T
-
 from ...expressions.llvm_vectors import vector_unit
+from ...expressions.script import with_emitted_body
 from ...intrinsics.intrinsic import tensorize_placed
 from ...passes.accesses import widen_indices
 from ...passes.narrow_floats import exact_narrow_floats
@@ -50,11 +48,8 @@ class CpuRule(Rule):
 
     def kernel(self, decisions: Decisions) -> Any:
         self._warn_if_generic()
-        with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
-            T.reads()
-            T.writes()
-            self._emit(decisions)
-        kernel = tensorize_placed(self.matmul.func.with_body(builder.get().body))
+        func = with_emitted_body(self.matmul.func, lambda: self._emit(decisions))
+        kernel = tensorize_placed(func)
         return widen_indices(exact_narrow_floats(kernel, self.target))
 
     @abstractmethod

@@ -10,7 +10,6 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.cuda_chips import WARP_LANES
@@ -27,6 +26,7 @@ from ...expressions.script import (
     store,
     unrolled,
     when,
+    with_emitted_body,
 )
 from ...intrinsics.dp4a import BYTE_DTYPES, WORD_BYTES, Dp4a
 from ...intrinsics.intrinsic import tensorize_placed
@@ -100,12 +100,8 @@ class ByteProducts(Rule):
         chip = cuda_chip(self.target)
         is_dependent = bool(chip and chip.has_dependent_launch)
         kernel = _Kernel(self.oriented, self.run, is_dependent, self._rows_a, **decisions)
-        with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
-            T.reads()
-            T.writes()
-            kernel.emit()
         attributes = {SELF_CONTAINED: True, **(DEPENDENT_LAUNCH if is_dependent else {})}
-        func = self.matmul.func.with_body(builder.get().body).with_attr(attributes)
+        func = with_emitted_body(self.matmul.func, kernel.emit).with_attr(attributes)
         return exact_narrow_floats(tensorize_placed(func), self.target)
 
     @property

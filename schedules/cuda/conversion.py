@@ -13,16 +13,26 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.cuda_chips import WARP_LANES
 from ...expressions import cuda_encode
 from ...expressions.mx_conversion import Conversion
 from ...expressions.mx_scales import scale_code
-from ...expressions.script import Buffer, Expr, Window, alias, named, scratch, store, when
+from ...expressions.script import (
+    Buffer,
+    Expr,
+    Window,
+    alias,
+    named,
+    scratch,
+    store,
+    when,
+    with_emitted_body,
+)
 from ...intrinsics.cuda_upcast import CudaUpcast
 from ...intrinsics.intrinsic import tensorize_placed
+from ...intrinsics.transfers import neighbours
 from ...passes.lowering import SELF_CONTAINED
 from ..tiles import ceil_div
 
@@ -34,11 +44,7 @@ _FEWEST_DECODED = 8  # the upcast works on whole words of codes
 def conversion_kernel(func: Any, conversion: Conversion) -> Any:
     """The kernel that replaces `func`, which computes `conversion`."""
     kind = _Quantize if conversion.scale_rule else _Dequantize
-    with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
-        T.reads()
-        T.writes()
-        kind(conversion, list(func.params)).emit()
-    kernel = func.with_body(builder.get().body)
+    kernel = with_emitted_body(func, lambda: kind(conversion, list(func.params)).emit())
     return tensorize_placed(kernel.with_attr({SELF_CONTAINED: True, "tirx.is_scheduled": True}))
 
 
@@ -196,5 +202,5 @@ def copy_words(target: Expr, source: Expr, count: int) -> None:
     to, of = alias("to", target, count), alias("of", source, count)
     width = min(count, _VECTOR_BYTES // 4)
     for first in range(0, count, width):
-        index = tirx.Ramp(first, 1, width) if width > 1 else first
+        index = neighbours(first, width)
         store(to[index], of[index])

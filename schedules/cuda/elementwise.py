@@ -12,7 +12,6 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.cuda_chips import CudaChip
@@ -27,6 +26,7 @@ from ...expressions.script import (
     store,
     variables_in,
     when,
+    with_emitted_body,
 )
 from ...intrinsics.intrinsic import tensorize_placed
 from ...passes.alignment import ANY_ALIGNMENT, is_aligned
@@ -51,17 +51,17 @@ def elementwise_kernel(func: Any, chip: CudaChip) -> Any | None:
         return None
     if not runs.applies:
         return None
-    with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
-        T.reads()
-        T.writes()
+
+    def emit() -> None:
         with T.If(tirx.all(*(is_aligned(access.source) for access in runs.vectors))):
             with T.Then():
                 runs.emit(_RUN)
             with T.Else():
                 runs.emit(1)
+
     attributes = {SELF_CONTAINED: True, ANY_ALIGNMENT: True, "tirx.is_scheduled": True}
     attributes |= DEPENDENT_LAUNCH if chip.has_dependent_launch else {}
-    return tensorize_placed(func.with_body(builder.get().body).with_attr(attributes))
+    return tensorize_placed(with_emitted_body(func, emit).with_attr(attributes))
 
 
 @dataclass(frozen=True)

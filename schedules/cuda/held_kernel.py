@@ -17,7 +17,6 @@ from ..tiles import ceil_div
 from .epilogue import Epilogue
 from .held_panels import HeldPanel
 from .mma_kernel import MmaKernel
-from .mx_operand import MxOperand
 from .panels import Cursor, Panel
 from .plan import Place, Plan
 from .synchronization import sync_block
@@ -38,7 +37,7 @@ class HeldCopyKernel(MmaKernel):
 
     def _chosen_epilogue(self) -> Epilogue:
         """Shared memory is scarce, so the results take no more of it than the stages did."""
-        return Epilogue(self.plan, room=sum(map(self._ring_bytes, self.panels)))
+        return Epilogue(self.plan, room=self._pipeline_bytes)
 
     @cached_property
     def registers(self) -> int:
@@ -48,8 +47,8 @@ class HeldCopyKernel(MmaKernel):
         plan, tiling, (blocks, k_tiles) = self.plan, self.plan.tiling, self.load
         together = min(blocks, self.resident_blocks)
         of_a, of_b = (sum(panel.bytes for panel in x.panels) for x in (self.a, self.b))
-        decoded = plan.block_a * plan.block_k * tiling.warps_b * isinstance(self.a, MxOperand)
-        arithmetic = plan.block_a * plan.block_b * plan.block_k / _PRODUCTS + decoded / _DECODED
+        arithmetic = plan.block_a * plan.block_b * plan.block_k / _PRODUCTS
+        arithmetic += self._decoded_weights / _DECODED
         per_k_tile = (
             arithmetic * max(1, _SIMDS / (together * plan.warps))
             + (of_a * (tiling.warps_b + 1) + of_b * (tiling.warps_a + 1)) / _SHARED_BYTES

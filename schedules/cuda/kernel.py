@@ -10,11 +10,10 @@ from math import ceil, prod
 from typing import Any, ClassVar, Protocol
 
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.cuda_chips import WARP_LANES
-from ...expressions.script import Buffer, Expr, named, unrolled, when
+from ...expressions.script import Buffer, Expr, named, unrolled, when, with_emitted_body
 from ...intrinsics.intrinsic import tensorize_placed
 from ...intrinsics.mma import Fill
 from ...passes.lowering import SELF_CONTAINED
@@ -132,14 +131,14 @@ class Kernel(ABC):
 
     def build(self) -> Any:
         """The tensorized PrimFunc, with the signature of the function that it replaces."""
-        with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
-            T.reads()
-            T.writes()
+
+        def emit() -> None:
             with when(*(count > 0 for count in self.plan.grid)), ExitStack() as launch:
                 self._emit(launch)
+
+        func = with_emitted_body(self.plan.matmul.func, emit)
         attributes: dict[str, Any] = {SWIZZLES: self._swizzles(), SELF_CONTAINED: True}
         attributes |= DEPENDENT_LAUNCH if self.plan.chip.has_dependent_launch else {}
-        func = self.plan.matmul.func.with_body(builder.get().body)
         return tensorize_placed(func.with_attr(attributes))
 
     def _launch(self, launch: ExitStack, warps: int) -> Expr:
@@ -209,14 +208,17 @@ class Kernel(ABC):
         return int(ceil_div(size, self.tile_alignment) * self.tile_alignment)
 
     @cached_property
+    def _pipeline_bytes(self) -> int:
+        return sum(map(self._ring_bytes, self.panels))
+
+    @cached_property
     def _staging_offset(self) -> int:
         """A block that is done with its pipeline stages its results in the same memory."""
-        return sum(map(self._ring_bytes, self.panels)) if self.is_persistent else 0
+        return self._pipeline_bytes if self.is_persistent else 0
 
     @cached_property
     def _tile_bytes(self) -> int:
-        rings = sum(map(self._ring_bytes, self.panels))
-        return max(rings, self._staging_offset + self.epilogue.bytes)
+        return max(self._pipeline_bytes, self._staging_offset + self.epilogue.bytes)
 
     def _carve_tiles(self, shapes: Mapping[Panel, tuple[int, ...]]) -> dict[Panel, Buffer]:
         """Each panel's stages, in its own shape unless another is given."""

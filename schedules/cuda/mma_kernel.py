@@ -81,14 +81,19 @@ class MmaKernel(Kernel):
             return "a transposed tile's width must be a power of two"
         return super().fault()
 
+    @property
+    def _decoded_weights(self) -> int:
+        """For each K tile. Warps that lie side by side along B decode the same ones."""
+        plan = self.plan
+        return plan.block_a * plan.block_k * plan.tiling.warps_b * isinstance(self.a, MxOperand)
+
     def cycles(self) -> float:
         plan, tiling, (blocks, k_tiles) = self.plan, self.plan.tiling, self.load
         together, b = min(blocks, self.resident_blocks), self.b.panels[0]
         cost = _FEW_ROWS if plan.issue_bound else _MANY_ROWS
-        decoded = plan.block_a * plan.block_k * tiling.warps_b * isinstance(self.a, MxOperand)
         per_k_tile = (
             plan.block_a * b.bytes / cost.multiplied
-            + decoded / cost.decoded
+            + self._decoded_weights / cost.decoded
             + self.a.panels[0].bytes / cost.copied
             + b.bytes * tiling.warps_a / cost.loaded
         ) * (1 + cost.few_warps / (together * plan.warps))

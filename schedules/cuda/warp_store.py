@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from math import prod
 
-from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from ...expressions.script import Buffer, Expr, alias, item_bytes, store, unrolled, when
 from ...intrinsics.fragments import each_lane
+from ...intrinsics.transfers import neighbours
 from ..problem import evaluate_at, target_of
 from ..tiles import ceil_div, is_inside
 from .epilogue import rounded_result
@@ -83,4 +83,4 @@ class WarpStore:
                 position = matmul.batch.at(place.batch), matmul.a.rows.at(a), matmul.b.rows.at(b)
                 target = alias("output", evaluate_at(target_of(self._output), *position), 4)
                 source = alias("staged", staging[place.warp, row, column], 4)
-                store(target[tirx.Ramp(0, 1, 4)], source[tirx.Ramp(0, 1, 4)])
+                store(target[neighbours(0, 4)], source[neighbours(0, 4)])

@@ -9,8 +9,6 @@ from math import inf
 from typing import Any
 
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.simdgroup import (
     MATRIX_SIZE,
@@ -21,7 +19,7 @@ from ...descriptions.simdgroup import (
     SimdgroupInstruction,
     has_bfloat,
 )
-from ...expressions.script import dtype_of
+from ...expressions.script import dtype_of, with_emitted_body
 from ...intrinsics.intrinsic import tensorize_placed
 from ...passes.lowering import SELF_CONTAINED
 from ...passes.metal_lowering import with_simdgroup_width
@@ -92,11 +90,7 @@ class MetalRule(Rule):
         return [*map(float, (*sizes, kernel.registers)), *super().features(decisions)]
 
     def kernel(self, decisions: Decisions) -> Any:
-        with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
-            T.reads()
-            T.writes()
-            self.build(decisions).emit()
-        func = self.matmul.func.with_body(builder.get().body)
+        func = with_emitted_body(self.matmul.func, lambda: self.build(decisions).emit())
         return exact_narrow_floats(
             tensorize_placed(func.with_attr(SELF_CONTAINED, True)), self.target
         )

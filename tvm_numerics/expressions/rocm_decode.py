@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ..descriptions.dtypes import ELEMENT_TYPES
 from ..descriptions.formats import E2M1, E4M3, E5M2, SCALE_NAN, Encoding, Kind
-from .cuda_decode import split_bfloat16
+from .cuda_decode import split_bfloat16, twice
 from .llvm_vectors import bound, converted, picked
 from .mx_decode import MANTISSA_BITS, NAN_BITS, decode_scalar
 from .narrow_floats import rounded_to_bfloat16
@@ -20,10 +20,6 @@ SCALED_CVT_SOURCES = {E2M1: "fp4", E4M3: "fp8", E5M2: "bf8"}
 # Selectors that interleave the lower, and the upper, two bytes of each register.
 _INTERLEAVE = 0x05010400, 0x07030602
 _FLOAT16_BIAS = 15
-
-
-def _twice(half: int) -> Expr:
-    return u32(half * 0x10001)
 
 
 def permute(low: Expr, high: Expr, selector: Expr) -> Expr:
@@ -67,11 +63,11 @@ def _as_float16_fields(element: Encoding, spread: Expr) -> Expr:
     """Move the fields of the codes in each half's upper byte to where a float16 has them."""
     if element is E5M2:
         return spread
-    magnitude = spread & _twice((1 << element.magnitude_bits) - 1 << 8)
-    sign = spread << u32(8 - element.bits) & _twice(0x8000)
+    magnitude = spread & twice((1 << element.magnitude_bits) - 1 << 8)
+    sign = spread << u32(8 - element.bits) & twice(0x8000)
     placed = magnitude >> u32(element.mantissa_bits - 2) | sign
     if element.first_nan is not None:  # from there up, a carry into bit 15 becomes 0x7E00
-        carry = magnitude + _twice(0x80 - element.first_nan << 8) & _twice(0x8000)
+        carry = magnitude + twice(0x80 - element.first_nan << 8) & twice(0x8000)
         placed |= carry - (carry >> u32(6))
     return placed
 
@@ -89,7 +85,7 @@ def convert_scaled(element: Encoding, word: Expr, scale: Expr, dtype: str) -> li
 
 def nan_mask(scale: Expr) -> Expr:
     """The bits that make both halves of a register NaN if an E8M0 byte is, and otherwise none."""
-    return tirx.Select(scale.astype("int32") < SCALE_NAN, u32(0), _twice(0x7FFF))
+    return tirx.Select(scale.astype("int32") < SCALE_NAN, u32(0), twice(0x7FFF))
 
 
 def scale_to_float32(encoding: Encoding, scale: Expr, skip_nan: bool) -> Expr:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,6 +16,15 @@ from tvm.script.ir_builder import tirx as T
 Expr = Any  # a TIR expression, or a Python number that TVM converts to one
 Buffer = Any
 Node = TypeVar("Node")
+
+
+def with_emitted_body(func: Any, emit: Callable[[], None]) -> Any:
+    """`func` with what `emit` builds in place of its body, inside a root block."""
+    with IRBuilder() as builder, T.prim_func(s_tir=True), T.sblock("root"):
+        T.reads()
+        T.writes()
+        emit()
+    return func.with_body(builder.get().body)
 
 
 def named(name: str, value: Node) -> Node:
@@ -89,6 +98,12 @@ def u32(value: int) -> Expr:
 def as_expr(value: Any) -> Expr:
     """An element of a TE tensor as an expression; anything else as it is."""
     return value.asobject() if isinstance(value, tvm_ffi.ObjectConvertible) else value
+
+
+def op_name(call: Any) -> str | None:
+    """The operator's name, if this is a call of one."""
+    is_call = isinstance(call, tvm.ir.Call) and isinstance(call.op, tvm.ir.Op)
+    return str(call.op.name) if is_call else None
 
 
 def dtype_of(expr: Expr) -> str:

@@ -14,7 +14,7 @@ from tvm import te, tirx
 from ..descriptions.arguments import require_one_of
 from .mx_decode import EXPONENT_BIAS, INFINITY_BITS, MANTISSA_BITS
 from .philox import DEFAULT_ROUNDS, as_integer, as_unsigned, with_philox
-from .script import Expr, as_expr, dtype_of, u32
+from .script import Expr, as_expr, dtype_of, op_name, u32
 
 # The mantissa bits and the exponent bias of each result.
 ROUNDED_DTYPES = {"bfloat16": (7, 127), "float16": (10, 15)}
@@ -70,10 +70,10 @@ class Rounding:
     @staticmethod
     def of(expr: Expr) -> Rounding | None:
         """The rounding that `expr` is, if it is one."""
-        if not _is_call_of(expr, "tirx.reinterpret"):
+        if op_name(expr) != "tirx.reinterpret":
             return None
         for saturate in (False, True):
-            if _is_call_of(code := expr.args[0], _operator(dtype_of(expr), saturate)):
+            if op_name(code := expr.args[0]) == _operator(dtype_of(expr), saturate):
                 return Rounding(code.args[0], code.args[1], dtype_of(expr), saturate)
         return None
 
@@ -87,10 +87,6 @@ class Rounding:
 
 def _operator(dtype: str, saturate: bool) -> str:
     return f"tirx.numerics_stochastic_{dtype}" + "_saturated" * saturate
-
-
-def _is_call_of(expr: Expr, name: str) -> bool:
-    return isinstance(expr, tvm.ir.Call) and getattr(expr.op, "name", None) == name
 
 
 def _in_integers(dtype: str, saturate: bool, call: Expr) -> Expr:

@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from ..expressions.script import nodes_in
+from ..expressions.script import nodes_in, op_name
 
 _VECTOR_BYTES = 16
 # Stands for a pointer's value until TVM's storage legalisers, which fail on that cast, have run.
@@ -31,8 +31,7 @@ def require_aligned_arguments(func: Any) -> Any:
     pointed_at = {
         call.args[0].source
         for call in calls
-        if getattr(call.op, "name", "") == "tirx.address_of"
-        and isinstance(call.args[0], tvm.ir.TensorLoad)
+        if op_name(call) == "tirx.address_of" and isinstance(call.args[0], tvm.ir.TensorLoad)
     }
     checks = []
     for buffer in filter(pointed_at.__contains__, func.params):

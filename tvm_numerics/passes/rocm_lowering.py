@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from ..descriptions.rocm_chips import MOST_THREADS, ROCM_CHIPS
-from ..expressions.script import Buffer, Expr, nodes_in, substitute, variables_in
+from ..expressions.script import Buffer, Expr, nodes_in, op_name, substitute, variables_in
 from ..intrinsics.intrinsic import TENSORIZED
 from ..llvm_worker import try_amdgpu
 from ..targets import rocm_chip
@@ -150,7 +150,7 @@ def _marks(buffers: Iterable[Buffer]) -> list[Expr]:
 
 def _drop_marks(func: Any) -> Any:
     def on_statement(statement: Any) -> Any:
-        return tirx.Evaluate(0) if _is(statement.value, "tirx.tvm_access_ptr") else statement
+        return tirx.Evaluate(0) if op_name(statement.value) == "tirx.tvm_access_ptr" else statement
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Evaluate, on_statement)))
 
@@ -167,7 +167,7 @@ def _complete_barriers(func: Any) -> Any:
         return tirx.Evaluate(tirx.call_llvm_intrin("void", f"llvm.amdgcn.{name}", *operands))
 
     def on_statement(statement: Any) -> Any:
-        if not _is(statement.value, "tirx.tvm_storage_sync"):
+        if op_name(statement.value) != "tirx.tvm_storage_sync":
             return statement
         if statement.value.args[0].value == "warp":
             return emit("wave.barrier")
@@ -177,7 +177,3 @@ def _complete_barriers(func: Any) -> Any:
         return tirx.stmt_seq(emit("s.waitcnt", _LDS_IDLE), barrier) if is_gfx9 else barrier
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Evaluate, on_statement)))
-
-
-def _is(call: Any, name: str) -> bool:
-    return isinstance(call, tvm.ir.Call) and getattr(call.op, "name", None) == name

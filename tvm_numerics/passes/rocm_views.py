@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..expressions.llvm_vectors import span
-from ..expressions.script import Buffer, Expr, dtype_of, item_bytes, nodes_in
+from ..expressions.script import Buffer, Expr, dtype_of, item_bytes, nodes_in, op_name
 
 
 def resolve_views(func: Any) -> Any:
@@ -100,14 +100,14 @@ def _is_one(value: Expr) -> bool:
 
 
 def _is_address(call: Any) -> bool:
-    return isinstance(call, tvm.ir.Call) and call.op == tvm.ir.Op.get("tirx.address_of")
+    return op_name(call) == "tirx.address_of"
 
 
 def _target(pointer: Expr) -> tuple[Buffer | None, Expr]:
     """The buffer that a pointer is known to lie in, and the index there."""
     if _is_address(pointer):
         return pointer.args[0].source, pointer.args[0].indices[0]
-    is_whole = isinstance(pointer, tvm.ir.Call) and pointer.op == tvm.ir.Op.get("tirx.buffer_data")
+    is_whole = op_name(pointer) == "tirx.buffer_data"
     return pointer.args[0] if is_whole else None, tirx.const(0, "int32")
 
 

@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from ..expressions.script import Buffer, Expr, nodes_in, variables_in, when
+from ..expressions.script import Buffer, Expr, nodes_in, op_name, variables_in, when
 from ..intrinsics.hopper_ptx import fence_async_proxy
 from ..intrinsics.tensor_maps import TensorMap
 from ..intrinsics.warpgroup import BOX_COPY, NEEDS_BOXES, load_box, store_box
@@ -59,8 +59,7 @@ def _fence_and_align(func: Any) -> Any:
 
 def _fenced(statement: Any) -> Any:
     """TMA and wgmma are to see what threads wrote before a barrier."""
-    operator = getattr(getattr(statement.value, "op", None), "name", None)
-    if operator != "tirx.tvm_storage_sync":
+    if op_name(statement.value) != "tirx.tvm_storage_sync":
         return statement
     return tirx.stmt_seq(tirx.Evaluate(fence_async_proxy()), statement)
 

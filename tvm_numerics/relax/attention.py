@@ -7,7 +7,8 @@ from typing import Any
 
 from tvm import relax, te, tirx
 
-from .graph import op_name, rewrite_calls, shape_of
+from ..expressions.script import op_name
+from .graph import rewrite_calls, shape_of
 from .matmuls import sum_dtype
 
 _HEADS_FIRST = [0, 2, 1, 3]  # from [batch, length, heads, depth], and back

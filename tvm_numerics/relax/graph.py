@@ -4,14 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import tvm
 from tvm import relax
 
-
-def op_name(call: Any) -> str | None:
-    """The operator's name, if this is a call of one."""
-    is_call = isinstance(call, tvm.ir.Call) and isinstance(call.op, tvm.ir.Op)
-    return str(call.op.name) if is_call else None
+from ..expressions.script import op_name
 
 
 def bound_value(builder: Any, value: Any) -> Any:

@@ -14,7 +14,8 @@ from tvm import relax, tirx
 from .. import mx
 from ..descriptions.arguments import require_one_of
 from ..descriptions.formats import SCALE_RULES, MxFormat
-from .graph import op_name, shape_of
+from ..expressions.script import op_name
+from .graph import shape_of
 from .mx_op import MX_LINEAR, operands_of
 from .weights import TRANSPOSED, weight_arrays, weight_parameters
 

@@ -11,7 +11,8 @@ from typing import Any
 import tvm
 from tvm import te
 
-from .graph import bound_value, op_name, rewrite_calls, shape_of
+from ..expressions.script import op_name
+from .graph import bound_value, rewrite_calls, shape_of
 from .matmuls import sum_dtype
 
 _MOST_FACTORS = 16

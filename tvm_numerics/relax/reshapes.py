@@ -10,7 +10,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from .graph import count_readers, op_name, producer, rewrite_calls, shape_of
+from ..expressions.script import op_name
+from .graph import count_readers, producer, rewrite_calls, shape_of
 from .mx_op import MX_LINEAR
 
 _PRODUCTS = ("relax.matmul", MX_LINEAR)

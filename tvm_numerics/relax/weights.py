@@ -13,8 +13,9 @@ from .. import mx
 from ..descriptions.arguments import require_one_of
 from ..descriptions.formats import SCALE_RULES, MxFormat
 from ..descriptions.repacking import REPACKED, find_weight_format
+from ..expressions.script import op_name
 from ..intrinsics.upcast import UPCAST_DTYPES
-from .graph import bound_value, op_name, rewrite_calls, shape_of, without_transposes
+from .graph import bound_value, rewrite_calls, shape_of, without_transposes
 from .mx_op import mx_linear, weight_types
 
 # A function attribute: for codes whose float weights are stored as [K, N], the name of those.
