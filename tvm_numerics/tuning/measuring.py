@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import fcntl
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from math import inf
 from pathlib import Path
@@ -105,6 +105,14 @@ class Bench:
             return self.runners.call(_patience(best), _measure, *job, best)
 
 
+@contextmanager
+def turn_on(device_type: str) -> Iterator[None]:
+    """Tuning runs that share a machine build side by side, but must take turns on the device."""
+    with (Path(gettempdir()) / f"tvm-numerics-{os.getuid()}-{device_type}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def _patience(best: float) -> float:
     """After how long a candidate counts as hanging. Timing takes up to some thousand calls."""
     return min(TIMEOUT_SECONDS, 15 + 5000 * best)
@@ -129,9 +137,7 @@ def _measure(
     offsets: Offsets = None,
     best: float = inf,
 ) -> tuple[float, np.ndarray]:
-    # Tuning runs that share a machine build side by side, but must take turns on the device.
-    with (Path(gettempdir()) / f"tvm-numerics-{os.getuid()}-{device_type}.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with turn_on(device_type):
         originals, sets = _arguments(device_type, samples)
         function = tvm.runtime.load_module(path)["main"]
         seconds = seconds_per_call(function, sets)
