@@ -8,7 +8,7 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from ..expressions.script import is_zero, nodes_in, variables_in
-from ..passes.accesses import changed_block
+from ..passes.accesses import changed_block, with_root
 
 
 def without_empty_loops(func: Any) -> Any:
@@ -23,8 +23,7 @@ def without_empty_loops(func: Any) -> Any:
         return func.with_body(tirx.Evaluate(0))
     used = variables_in(nests)
     temporaries = [buffer for buffer in root.alloc_buffers if buffer in used]
-    root = changed_block(root, body=tirx.stmt_seq(*nests), alloc_buffers=temporaries)
-    return func.with_body(s_tir.SBlockRealize([], True, root))
+    return with_root(func, body=tirx.stmt_seq(*nests), alloc_buffers=temporaries)
 
 
 def with_init_apart(nest: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from tvm.s_tir import dlight
 
 from ..expressions.mx_conversion import Conversion
 from ..expressions.script import nodes_in, with_distinct_lets
-from ..passes.accesses import changed_block, widen_indices
+from ..passes.accesses import widen_indices, with_root
 from ..passes.alignment import require_aligned_vectors
 from ..passes.narrow_floats import exact_narrow_floats
 from ..targets import cuda_chip
@@ -55,8 +55,7 @@ def _unless_empty(func: Any) -> Any:
     # A loop that runs once or never, since TVM places no barriers inside a condition.
     root, once = func.body.block, tirx.Var("once", "int32")
     count = tirx.any(*(size > 0 for size in sizes)).astype("int32")
-    root = changed_block(root, body=tirx.For(once, 0, count, tirx.ForKind.SERIAL, root.body))
-    return func.with_body(s_tir.SBlockRealize([], True, root))
+    return with_root(func, body=tirx.For(once, 0, count, tirx.ForKind.SERIAL, root.body))
 
 
 class _Matmul(dlight.gpu.Matmul):

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from ..expressions.script import Expr, substitute, variables_in
-from ..passes.accesses import changed_block
+from ..passes.accesses import with_root
 from .cpu.loops import points_may_interfere
 from .empty_loops import loops_around, with_init_apart
 from .problem import Axis
@@ -23,8 +23,7 @@ def bind_loops(func: Any) -> Any:
     root = func.body.block
     nests = [part for nest in tirx.stmt_list(root.body) for part in with_init_apart(nest)]
     body = tirx.stmt_seq(*map(_kernel, nests))
-    realize = s_tir.SBlockRealize([], True, changed_block(root, body=body))
-    return func.with_body(realize).with_attr("tirx.is_scheduled", True)
+    return with_root(func, body=body).with_attr("tirx.is_scheduled", True)
 
 
 def _kernel(nest: Any) -> Any:

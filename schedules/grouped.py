@@ -11,7 +11,7 @@ from tvm import s_tir, te, tirx
 
 from ..expressions.experts import EXPERTS, experts_of_rows
 from ..expressions.script import Buffer, Expr, loads_in, nodes_in, variables_in
-from ..passes.accesses import changed_block
+from ..passes.accesses import with_root
 from .analysis import analyze, as_operands
 from .problem import Axis, Declined, Matmul
 
@@ -36,9 +36,9 @@ def find_matmul(func: Any) -> Matmul:
     root = func.body.block
     nests = tirx.stmt_list(root.body)
     counts, expert = _routing([nest for nest in nests if finds_experts(nest)], func)
-    rest = changed_block(root, body=tirx.stmt_seq(*(x for x in nests if not finds_experts(x))))
+    rest = with_root(func, body=tirx.stmt_seq(*(x for x in nests if not finds_experts(x))))
     # To the plain analysis the rows are a batch, since both factors depend on them.
-    plain = analyze(func.with_body(s_tir.SBlockRealize([], True, rest)))
+    plain = analyze(rest)
     index = tirx.Var("expert", expert.dtype)
     tokens, weights = sorted((plain.a, plain.b), key=lambda x: expert in variables_in(x.value))
     if len(plain.batch.iterators) > 1 or tokens.rows.iterators:

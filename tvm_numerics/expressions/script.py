@@ -108,10 +108,10 @@ def as_expr(value: Any) -> Expr:
     return value.asobject() if isinstance(value, tvm_ffi.ObjectConvertible) else value
 
 
-def op_name(call: Any) -> str | None:
-    """The operator's name, if this is a call of one."""
+def op_name(call: Any) -> str:
+    """The operator's name if this is a call of one, and otherwise empty."""
     is_call = isinstance(call, tvm.ir.Call) and isinstance(call.op, tvm.ir.Op)
-    return str(call.op.name) if is_call else None
+    return str(call.op.name) if is_call else ""
 
 
 def dtype_of(expr: Expr) -> str:

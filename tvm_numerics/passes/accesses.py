@@ -30,13 +30,16 @@ def changed_block(block: Any, **changes: Any) -> Any:
     return s_tir.SBlock(*(changes.get(name, getattr(block, name)) for name in fields.split()))
 
 
+def with_root(func: Any, **changes: Any) -> Any:
+    """`func` with some fields of its root block replaced."""
+    return func.with_body(s_tir.SBlockRealize([], True, changed_block(func.body.block, **changes)))
+
+
 def with_checks_first(func: Any, checks: list[Any]) -> Any:
     """`func` with `checks` at the start of its root block."""
     if not checks:
         return func
-    root = func.body.block
-    root = changed_block(root, body=tirx.stmt_seq(*checks, *tirx.stmt_list(root.body)))
-    return func.with_body(s_tir.SBlockRealize([], True, root))
+    return with_root(func, body=tirx.stmt_seq(*checks, *tirx.stmt_list(func.body.block.body)))
 
 
 def widen_indices(func: Any) -> Any:

@@ -11,6 +11,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
+from ..expressions.script import op_name
+
 _INSTRUCTIONS = ("tirx.ptx.ldmatrix", "tirx.ptx.cp_async_c")  # cp.async.ca and cp.async.cg
 _LARGEST_OFFSET = 2**23 - 1  # what the hardware encodes
 
@@ -19,7 +21,7 @@ def fold_address_offsets(func: Any) -> Any:
     """`func` with immediate offsets. Its buffers must be flat, and its indices simplified."""
 
     def on_call(call: Any) -> Any:
-        if not _name(call).startswith(_INSTRUCTIONS):
+        if not op_name(call).startswith(_INSTRUCTIONS):
             return call
         return tirx.call_intrin("", call.op.name, *map(_fold, call.args))
 
@@ -27,9 +29,9 @@ def fold_address_offsets(func: Any) -> Any:
 
 
 def _fold(argument: Any) -> Any:
-    is_shared = _name(argument) == "tirx.cuda.cvta_generic_to_shared"
+    is_shared = op_name(argument) == "tirx.cuda.cvta_generic_to_shared"
     pointer = argument.args[0] if is_shared else argument
-    if _name(pointer) != "tirx.address_of":
+    if op_name(pointer) != "tirx.address_of":
         return argument
     buffer, (index,) = pointer.args[0].source, pointer.args[0].indices
     if not (isinstance(index, tirx.Add) and isinstance(index.b, tirx.IntImm)):
@@ -40,7 +42,3 @@ def _fold(argument: Any) -> Any:
     base = tirx.address_of(buffer[index.a])
     base = T.cuda.cvta_generic_to_shared(base) if is_shared else base
     return tirx.call_intrin(base.ty, "tirx.ptx.addr", base, tirx.const(offset, "int32"))
-
-
-def _name(expr: Any) -> str:
-    return str(getattr(expr.op, "name", "")) if isinstance(expr, tvm.ir.Call) else ""

@@ -12,7 +12,7 @@ from tvm import tirx
 
 from ..descriptions.simdgroup import MATRIX_SIZE, SIMDGROUP_LANES, has_bfloat
 from ..expressions.narrow_floats import rounded_to_bfloat16
-from ..expressions.script import Buffer, Expr, dtype_of, nodes_in, substitute
+from ..expressions.script import Buffer, Expr, dtype_of, nodes_in, op_name, substitute
 from ..intrinsics.simdgroup import MATRIX_SCOPE
 
 _ELEMENTS = MATRIX_SIZE**2
@@ -54,7 +54,7 @@ def mend_access_pointers(func: Any) -> Any:
     """Legalisation makes a bfloat16 buffer uint16, but a pointer into it float32."""
 
     def on_call(call: Any) -> Expr:
-        if not _is(call, "tirx.tvm_access_ptr"):
+        if op_name(call) != "tirx.tvm_access_ptr":
             return call
         annotation, data, *rest = call.args
         is_torn = dtype_of(annotation) == "float32" and str(data.ty.element_type) == "uint16"
@@ -78,9 +78,12 @@ def lower_bfloat_matrices(func: Any) -> Any:
 
     def on_statement(statement: Any) -> Any:
         call = statement.value
-        if _is(call, "tirx.make_filled_simdgroup_matrix") and call.args[0].args[0] in matrices:
+        if (
+            op_name(call) == "tirx.make_filled_simdgroup_matrix"
+            and call.args[0].args[0] in matrices
+        ):
             return _with_arguments(call, {2: tirx.Cast(dtype, call.args[2])})
-        if not (_is(call, _LOAD, _STORE) and call.args[0].args[0] in matrices):
+        if not (op_name(call) in (_LOAD, _STORE) and call.args[0].args[0] in matrices):
             return statement
         if staging:
             return staging.move(call)
@@ -124,11 +127,13 @@ class _Staging:
             index = corner.indices[0] + row * call.args[_PITCH] + column
             copies.append(self._copy(call, corner.source, index, self._first + number))
         barrier = tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "warp"))
-        steps = [*copies, barrier, on_tile] if _is(call, _LOAD) else [on_tile, barrier, *copies]
+        steps = (
+            [*copies, barrier, on_tile] if op_name(call) == _LOAD else [on_tile, barrier, *copies]
+        )
         return tirx.stmt_seq(*steps, barrier)
 
     def _copy(self, call: Any, memory: Buffer, index: Expr, own_index: Expr) -> Any:
-        if _is(call, _STORE):
+        if op_name(call) == _STORE:
             return tirx.BufferStore(memory, _narrowed(self.buffer[own_index]), [index])
         widened = memory[index].astype("uint32") << tirx.const(16, "uint32")
         return tirx.BufferStore(self.buffer, tirx.reinterpret("float32", widened), [own_index])
@@ -137,10 +142,6 @@ class _Staging:
 def _narrowed(value: Expr) -> Expr:
     """The uint16 code of the nearest bfloat16, ties to even."""
     return (tirx.reinterpret("int32", rounded_to_bfloat16(value)) >> 16).astype("uint16")
-
-
-def _is(call: Any, *names: str) -> bool:
-    return isinstance(call, tvm.ir.Call) and getattr(call.op, "name", None) in names
 
 
 def _with_arguments(call: Any, changed: dict[int, Expr]) -> Any:

@@ -45,7 +45,7 @@ def check_amd_instructions(func: Any) -> None:
     """Raise ValueError for one on a CPU, where LLVM aborts, or one of gfx950's conversions on an
     earlier chip, for which LLVM emits it all the same."""
     for call in nodes_in(func.body, tvm.ir.Call):
-        if not getattr(call.op, "name", "").startswith("tirx.call_llvm_"):
+        if not op_name(call).startswith("tirx.call_llvm_"):
             continue
         name = str(tvm.target.codegen.llvm_get_intrinsic_name(int(call.args[0])))
         target = func.attrs["target"]

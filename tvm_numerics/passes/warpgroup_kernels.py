@@ -50,7 +50,7 @@ def last_pass() -> Any:
 
 
 def _fence_and_align(func: Any) -> Any:
-    operators = {getattr(call.op, "name", "") for call in nodes_in(func.body, tvm.ir.Call)}
+    operators = {op_name(call) for call in nodes_in(func.body, tvm.ir.Call)}
     if not any("wgmma" in name or "cp_async_bulk" in name for name in operators):
         return func
     changes = [(tirx.Evaluate, _fenced), (tirx.AllocBuffer, _aligned_pool)]
