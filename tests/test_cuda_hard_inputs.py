@@ -5,10 +5,21 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import tvm
-from support import DEVICES, SM80, SM90, poisoned, run, small_integers, target_of
+from support import (
+    DEVICES,
+    SM80,
+    SM90,
+    mx_values,
+    poisoned,
+    run,
+    small_integers,
+    target_of,
+    with_decisions,
+)
 from tvm import te, topi
 
 import tvm_numerics as tn
+from tvm_numerics.schedules.selection import rules_for
 
 ONES, UNIT_SCALE = 0x22, 127
 
@@ -50,6 +61,20 @@ def test_signs_nibble_order_and_extreme_scales(device, dtype):
 def test_k_that_fills_no_tile(device, m, k):
     """The emulator also reports any read past the scales."""
     np.testing.assert_array_equal(multiply(device, *ones(m, 17, k)), k)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("weight", "k"), [("mxfp4", 1344), ("mxfp6_e3m2", 1024)])
+def test_a_large_scale_in_any_k_tile_of_a_few_rows(device, weight, k):
+    """Each block meets one, in another place. 42 scales to a row are copied as skewed words."""
+    random, target, blocks = np.random.default_rng(0), target_of(device), k // 32
+    q = tn.mx.quantize(small_integers(random, (16 * blocks, k), "float32") / 4, weight)
+    q.scales[16 * np.arange(blocks) + random.integers(0, 16, blocks), np.arange(blocks)] = 133
+    (rule, *_) = rules_for(tn.matmul(3, 16 * blocks, k, "bfloat16", weight, "float32"), target)
+    decisions = rule.completed({"warps_k": 2, "steps": 2, "stages": 3})
+    a, c = small_integers(random, (3, k), "bfloat16"), poisoned((3, 16 * blocks), "float32")
+    run(with_decisions(rule, decisions), target, device, a, q.codes, q.scales, c)
+    np.testing.assert_array_equal(c, a.astype(float) @ mx_values(weight, q.codes, q.scales).T)
 
 
 @pytest.mark.gpu

@@ -266,6 +266,12 @@ def test_integer_arithmetic(opcode, expected):
     np.testing.assert_array_equal(apply(T.ptx[opcode], [a, b]), expected(a, b))
 
 
+def test_mad_adds_to_the_upper_half_and_wraps():
+    a, b, c = map(random_words, range(3))
+    upper = (a.astype(np.uint64) * b >> np.uint64(32)).astype(np.uint32)
+    np.testing.assert_array_equal(apply(T.ptx["mad.hi.u32"], [a, b, c]), upper + c)
+
+
 @pytest.mark.parametrize(
     ("shuffle", "source"),
     [

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -20,32 +23,50 @@ from ...expressions.script import (
 from ...intrinsics.fragments import each_lane
 from ..problem import flat_offset
 from ..tiles import ceil_div, is_inside, rows_in_use
-from .panels import NARROWEST_COPY, WIDEST_COPY, Cursor, Panel
+from .panels import WIDEST_COPY, Cursor, Panel
 from .plan import Place
 
 _SECTOR_PAIR = 64
 _LOADS_IN_FLIGHT = 16  # for each thread, where elements pass through registers
 
 
-def copy_panel(
-    panel: Panel, tile: Buffer, place: Place, cursor: Cursor, enabled: Expr = True, parts: int = 1
-) -> None:
-    """Start bringing a K tile into its slot, or the cursor's step of `parts` equal parts."""
-    chunks, threads = panel.chunks, panel.threads
-    rounds = ceil_div(chunks, threads)
+class Chunk(NamedTuple):
+    """What a thread copies in its n-th round, if the conditions in `exists` hold."""
+
+    number: Expr
+    in_tile: tuple[Expr, Expr]
+    row: Expr
+    column: Expr
+    exists: list[Expr]
+
+
+@contextmanager
+def each_own_chunk(panel: Panel, place: Place, k_tile: Expr) -> Iterator[Chunk]:
+    """Run the body for each of the running thread's chunks of a K tile."""
+    chunks, rounds = panel.chunks, ceil_div(panel.chunks, panel.threads)
     with (
         each_lane(panel.plan.tile.lanes) as lane,
         partly_unrolled(
             "round", rounds, rounds if panel.is_asynchronous else _LOADS_IN_FLIGHT
         ) as number,
-        when(tirx.convert(number * parts // rounds) == cursor.step),
     ):
         chunk = panel.own_chunk(place, lane, number)
-        in_tile, row, column = panel.locate(place, cursor.k_tile, chunk)
-        wanted = [enabled, chunks % threads == 0 or chunk < chunks]
-        wanted.append(panel.has_row(place, row))
+        in_tile, row, column = panel.locate(place, k_tile, chunk)
+        exists = [chunks % panel.threads == 0 or chunk < chunks, panel.has_row(place, row)]
+        yield Chunk(number, in_tile, row, column, exists)
+
+
+def copy_panel(
+    panel: Panel, tile: Buffer, place: Place, cursor: Cursor, enabled: Expr = True, parts: int = 1
+) -> None:
+    """Start bringing a K tile into its slot, or the cursor's step of `parts` equal parts."""
+    rounds = ceil_div(panel.chunks, panel.threads)
+    with (
+        each_own_chunk(panel, place, cursor.k_tile) as (number, in_tile, row, column, exists),
+        when(tirx.convert(number * parts // rounds) == cursor.step),
+    ):
         target, element = tile[(cursor.slot, *in_tile)], panel.element(place, row, column)
-        _copy_chunk(panel, target, element, row, column, wanted)
+        _copy_chunk(panel, target, element, row, column, [enabled, *exists])
 
 
 def prefetch_panel(panel: Panel, place: Place, first_k_tile: Expr, k_tiles: int) -> None:
@@ -53,11 +74,10 @@ def prefetch_panel(panel: Panel, place: Place, first_k_tile: Expr, k_tiles: int)
     source, threads = panel.source, panel.threads
     if not source.alignment:
         return
-    is_scales = panel.loose_bytes == NARROWEST_COPY  # too few in a row for the copy engine
-    is_bulk = source.alignment == WIDEST_COPY and not is_scales and not source.transposed
     order = -1 if source.transposed else 1
     lines, length = (rows_in_use(source.rows, panel.block_rows), k_tiles * panel.columns)[::order]
-    step = length if is_bulk else _SECTOR_PAIR // panel.element_bytes
+    # A bulk prefetch of each line takes longer, since a warp's lanes issue those one by one.
+    step = _SECTOR_PAIR // panel.element_bytes
     per_line = ceil_div(length, step)
     with (
         each_lane(panel.plan.tile.lanes) as lane,
@@ -70,13 +90,7 @@ def prefetch_panel(panel: Panel, place: Place, first_k_tile: Expr, k_tiles: int)
             piece < lines * per_line, panel.has_row(place, row), column < source.columns.extent
         ):
             address = tirx.address_of(panel.element(place, row, column))
-            if is_bulk:
-                count = tirx.min(source.columns.extent - column, length) * panel.element_bytes
-                T.evaluate(
-                    T.ptx["cp.async.bulk.prefetch.L2.global"](address, count.astype("uint32"))
-                )
-            else:
-                T.evaluate(T.ptx["prefetch.global.L2"](address))
+            T.evaluate(T.ptx["prefetch.global.L2"](address))
 
 
 def _copy_chunk(

@@ -16,9 +16,9 @@ from ..rule import Decisions
 from ..tiles import ceil_div
 from .held_kernel import HeldCopyKernel
 from .kernel import Kernel
-from .mma_kernel import MmaKernel
 from .plan import Plan, Tiling
 from .rule import CudaRule
+from .screened_kernel import ScreenedKernel
 
 FEW_ROWS = 32
 _PREFETCH_KIB = 16
@@ -42,7 +42,7 @@ class MmaRule(CudaRule):
         sizes = dict(decisions)
         tile = self._tile(self._by_width[sizes.pop(_INSTRUCTION_N, self.instruction.n)])
         plan = Plan(self.oriented, tile, self.chip, Tiling(**sizes), isinstance(self, FewRows))
-        kind = MmaKernel if self.chip.has_async_copies else HeldCopyKernel
+        kind = ScreenedKernel if self.chip.has_async_copies else HeldCopyKernel
         return kind(plan, self.sources_a, self.source_b)
 
     @cached_property
@@ -96,7 +96,7 @@ class FewRows(MmaRule):
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
-            "warps_a": (1, 2, 4, 8),
+            "warps_a": (1, 2, 3, 4, 8),
             "warps_b": (1,),
             "warps_k": (1, 2, 4, 8, 16),
             "tiles_a": (1, 2, 3, 4, 5, 7),
@@ -136,6 +136,8 @@ class FewRows(MmaRule):
         longer = [(2, 2, 2, 4, 3), (2, 2, 1, 8, 3), (1, 8, 2, 4, 5), (1, 8, 3, 4, 4)]
         if isinstance(self.matmul, GroupedMatmul):  # blocks are short, and small stages fill soon
             longer = [(1, 2, 2, 2, 5), (4, 1, 1, 4, 5), (2, 2, 1, 4, 4)]
+        elif self._rows > 16 and self.oriented.a.quantized and not self.is_repacked:
+            longer += [(2, 8, 1, 2, 6), (3, 4, 1, 2, 8)]  # more warps, to hide a longer decode
         shapes += [(a, 1, k, tiles, self._tiles_b, s, n) for a, k, tiles, s, n in longer]
         early = max(self.choices()["early"]) * (self._rows <= 4)
         ahead = {

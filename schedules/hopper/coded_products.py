@@ -31,8 +31,10 @@ class CodedProducts(Products):
 
     @property
     def decoding_slots(self) -> float:
-        fmt = self.weights.upcast.fmt
-        return 16 if fmt is REPACKED else 27 if fmt.name == "mxfp4" else 36
+        fmt, dtype = self.weights.upcast.fmt, self.weights.upcast.dtype
+        if fmt.name == "mxfp4":
+            return 23 if dtype == "bfloat16" else 27
+        return 16 if fmt is REPACKED else 36
 
     def multiply(self, stage: Stage) -> None:
         weights, steps = self.weights, self.tiling.steps

@@ -78,13 +78,12 @@ class WgmmaKernel(Kernel):
         self.panels = [of_b, *of_a]
         # Rows of scales are too short and seldom aligned for TMA, so they come by cp.async.
         self.scales = of_a[1:]
-        self.weights = self._shortcut = None
+        self.weights = None
         if quantized := plan.matmul.a.quantized:
             gather = CodeGather(self.tile, "A", SHARED, codes_per_byte=quantized.fmt.codes_per_byte)
             self.weights = MxOperand(of_a, gather)
             coded = CodedProducts if self.weights.upcast.scaled else BlockScaledProducts
             self.products: Products = coded(self.tile, self.a, self.b, self.weights)
-            self._shortcut = Shortcut.before(self.products)
         else:
             kind = PromotedProducts if self.tile.sums_coarsely else Products
             self.products = kind(self.tile, self.a, self.b)
@@ -297,7 +296,8 @@ class WgmmaKernel(Kernel):
             overlapping.allocate()
         with self._each_job() as job:
             place, sums = self._place(job, group), self._cleared_sums()
-            done = self._shortcut.run(place, sums, awaited, multiply) if self._shortcut else 0
+            shortcut = Shortcut.before(self.products)
+            done = shortcut.run(place, sums, awaited, multiply) if shortcut else 0
             with T.serial(plan.k_tiles - done, unroll=False) as number:
                 number = named("k_tile", number) + done
                 multiply(self.products, awaited(number), number)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import reduce
 from itertools import product
 from operator import or_
@@ -12,52 +11,30 @@ from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.cuda_chips import WARP_LANES
-from ...descriptions.formats import SCALE_BIAS, MxFormat
-from ...descriptions.repacking import REPACKED
 from ...expressions.cuda_decode import ptx
 from ...expressions.script import Buffer, Expr, alias, named, scratch, store, u32, unrolled, when
-from ...intrinsics.cuda_upcast import CudaUpcast, modest_scales
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.hopper_ptx import await_products
-from ...intrinsics.upcast import RegisterUpcast
-from ..cuda.mx_operand import MxOperand
 from ..cuda.plan import Place
 from ..tiles import is_inside
 from .coded_products import CodedProducts
+from .modest_operands import ModestOperand
 from .products import Products, Stage
 
-_TYPICAL_EXPONENT = -6  # of the largest weight in a block
 _EACH_BYTE = 0x01010101
 
 
-class _ModestOperand(MxOperand):
-    """Applies each of the `accepted` scale bytes, after its headroom, with one multiply."""
-
-    def __init__(self, general: MxOperand, accepted: range) -> None:
-        self.accepted = accepted
-        super().__init__(general.panels, general.load)
-
-    def _chosen_upcast(self, fmt: MxFormat) -> RegisterUpcast:
-        general = super()._chosen_upcast(fmt)
-        assert isinstance(general, CudaUpcast)
-        if not general.scaled:  # typical weights go to the middle of float16's range
-            typical = SCALE_BIAS + _TYPICAL_EXPONENT - fmt.element.largest_exponent
-            self.headroom = self.accepted[len(self.accepted) // 2] - typical
-        return replace(general, scaled=True, modest=True)
-
-
 class Shortcut:
-    def __init__(self, general: CodedProducts, accepted: range) -> None:
-        self.plan, self._weights = general.weights.plan, _ModestOperand(general.weights, accepted)
-        self._products = CodedProducts(general.tile, general.a, general.b, self._weights)
+    def __init__(self, general: CodedProducts, weights: ModestOperand) -> None:
+        self.plan, self._weights = weights.plan, weights
+        self._products = CodedProducts(general.tile, general.a, general.b, weights)
 
     @classmethod
     def before(cls, general: Products) -> Shortcut | None:
         """None where it would gain nothing."""
-        assert isinstance(general, CodedProducts)
-        fmt, dtype = general.weights.upcast.fmt, general.weights.upcast.dtype
-        accepted = None if fmt is REPACKED else modest_scales(fmt, dtype)
-        return None if accepted is None else cls(general, accepted)
+        if isinstance(general, CodedProducts) and (modest := ModestOperand.beside(general.weights)):
+            return cls(general, modest)
+        return None
 
     def run(
         self,

@@ -142,7 +142,7 @@ def _warp_barrier(instruction: Instruction) -> str:
 @emulates(r"bar(?:rier)?(?:\.cta)?\.(sync|arrive)(?:\.aligned)?")
 def _block_barrier(instruction: Instruction, step: str) -> str:
     if len(instruction.operands) == 1:
-        return "emu::sync_live_threads();"
+        return "emu::sync_live_threads(false);"
     return f"ptx::named_barrier({', '.join(instruction.operands)}, {int(step == 'sync')});"
 
 
@@ -197,11 +197,12 @@ def _wrapping(instruction: Instruction, name: str) -> str:
     return f"{result} = {a} {operator} {b};"
 
 
-@emulates(r"mul\.(hi|wide)\.([su](?:16|32))")
+@emulates(r"(?:mul|mad)\.(hi|wide)\.([su](?:16|32))")
 def _multiply_wide(instruction: Instruction, part: str, element: str) -> str:
-    result, *sources = instruction.operands
-    product = " * ".join(f"ptx::extend({type_of(element)}, {source})" for source in sources)
-    return f"{result} = {product} >> {_bits(element) if part == 'hi' else 0};"
+    result, a, b, *addend = instruction.operands
+    product = " * ".join(f"ptx::extend({type_of(element)}, {source})" for source in (a, b))
+    terms = f"({product} >> {_bits(element) if part == 'hi' else 0})", *addend
+    return f"{result} = {' + '.join(terms)};"
 
 
 @emulates(r"(prmt|lop3)\.b32")
