@@ -68,6 +68,11 @@ class Rule(ABC):
         strange = [f"{n}={v}" for n, v in decisions.items() if v not in choices.get(n, ())]
         return f"rule {self.name} has no {', '.join(strange)}" if strange else None
 
+    @property
+    def goes_first(self) -> bool:
+        """Whether this rule is preferred for the matmul even to those that are listed before it."""
+        return False
+
     def can_rival(self, preferred: Any) -> bool:
         """Whether this rule deserves trials beside the one that is preferred for the matmul."""
         return True

@@ -119,7 +119,7 @@ def _rules_taking(matmul: Matmul, target: Any) -> list[Rule]:
             last_refusal = declined
     if not rules:
         raise last_refusal
-    return rules
+    return sorted(rules, key=lambda rule: not rule.goes_first)
 
 
 def _choose(rules: list[Rule], noted: tuple[str, Decisions] | None = None) -> Choice:

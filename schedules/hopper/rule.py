@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
+from math import inf
 from typing import Any
 
 import tvm
@@ -26,6 +27,8 @@ from .tensor_maps import Strided
 _FEWEST_FLIPPED = 129  # with fewer rows memory is the limit, and flipping only lost on an H100
 _MOST_SUMS = 320  # columns, of all of a warpgroup's tiles
 _FEWEST_ROWS = 17  # below this, mma.sync's narrower tiles keep more multiprocessors busy
+# On an H100, wgmma decodes so many weights faster than mma.sync, beyond so many rows.
+_MANY_WEIGHTS, _MMA_SYNC_ROWS = 2**25, 24
 
 
 class Warpgroups(CudaRule):
@@ -49,9 +52,16 @@ class Warpgroups(CudaRule):
         if is_tall and _can_flip(matmul):
             self._orientations.append(self._described(matmul.swapped()))
 
+    @property
+    def goes_first(self) -> bool:
+        matmul = self.oriented
+        weights = (matmul.a.rows.size or 0) * (matmul.k.size or 0) * bool(matmul.a.quantized)
+        is_grouped, rows = isinstance(self.matmul, GroupedMatmul), matmul.b.rows.bound or 0
+        return weights >= _MANY_WEIGHTS and rows > _MMA_SYNC_ROWS and not is_grouped
+
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
-            "warps_a": (1, 2, 3),
+            "warps_a": (1, 2, 3, 4),
             "warps_k": (1, 2, 4),
             "tiles_a": (1, 2),
             "width": self._widths,
@@ -94,9 +104,12 @@ class Warpgroups(CudaRule):
     def _snug_widths(self, flip: int) -> list[int]:
         """Powers of two, and each width that covers B in fewer tiles than the next narrower."""
         rows = self._orientations[flip].matmul.b.rows.bound or 0
+        # Idle columns would take issue slots from decoding.
+        widest = max(2 * rows - 1, self._widths[0]) if rows and self.oriented.a.quantized else inf
         return [
             width
             for width in self._widths
+            if width <= widest
             if width.bit_count() == 1 or ceil_div(rows, width) < ceil_div(rows, width - 16)
         ]
 
