@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from math import sqrt
 
 from tvm import tirx
-from tvm.script.ir_builder import tirx as T
 
-from ...expressions.math import warp_exclusive_scan, warp_reduce
-from ...expressions.script import Buffer, Expr, named, scratch, store, unrolled, when
+from ...expressions.math import warp_inclusive_scan, warp_reduce
+from ...expressions.script import Buffer, Expr, scratch, store, unrolled, when
 from ...intrinsics.fragments import each_lane
 from ..grouped import GroupedMatmul
 from ..problem import Axis, Matmul
@@ -70,34 +69,41 @@ class Group:
 
 def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, warp_lanes: int) -> Group:
     """Every warp works this out for itself, each lane from a few neighbouring experts' counts."""
-    is_small = rows.most is not None and rows.most * (rows.experts + 1) < 2**31
-    dtype, each = "int32" if is_small else "int64", ceil_div(rows.experts, warp_lanes)
+    each = ceil_div(rows.experts, warp_lanes)
+    is_small = rows.most is not None and (rows.most + height) * (each * warp_lanes + 1) < 2**31
+    dtype = "int32" if is_small else "int64"
     total, zero = tirx.convert(rows.extent).astype(dtype), tirx.const(0, dtype)
-    found, starts = scratch("group", 3, dtype), scratch("starts", each + 1, dtype)
+    found, asked = scratch("group", 3, dtype), scratch("asked", each, dtype)
     with each_lane(lanes) as lane:
         first_expert = lane % warp_lanes * each
-        store(starts[0], zero)
         with unrolled("own", each) as own:
             count = rows.counts[tirx.min(first_expert + own, rows.experts - 1)].astype(dtype)
             count = tirx.Select(first_expert + own < rows.experts - 1, count, total)
-            store(starts[own + 1], starts[own] + tirx.min(tirx.max(count, zero), total))
-        before = named("rows_before", T.Bind(warp_exclusive_scan(starts[each], lanes=warp_lanes)))
-        with unrolled("own", each + 1) as own:
-            store(starts[own], tirx.min(starts[own] + before, total))
+            store(asked[own], tirx.min(tirx.max(count, zero), total))
 
         def tiles_of(own: Expr) -> Expr:
-            return tirx.truncdiv(starts[own + 1] - starts[own] + height - 1, height)
+            return tirx.truncdiv(asked[own] + height - 1, height)
 
-        left = scratch("tiles_left", 1, dtype)[0]
-        store(left, tile - warp_exclusive_scan(sum(map(tiles_of, range(each))), lanes=warp_lanes))
+        def before(amount: Expr) -> Expr:
+            return warp_inclusive_scan(amount, lanes=warp_lanes) - amount
+
+        # Tiles of rows that do not exist all come last, so neither scan waits for the other.
+        state = scratch("scanned", 2, dtype)
+        start, left = state[0], state[1]
+        store(start, before(sum(asked[own] for own in range(each))))
+        store(left, tile - before(sum(map(tiles_of, range(each)))))
         with unrolled("n", 3) as n:
             store(found[n], zero)
         with unrolled("own", each) as own:
-            with when(left >= 0, left < tiles_of(own)):
+            with when(left >= 0, left < tiles_of(own), start + left * height < total):
                 store(found[0], tirx.convert(first_expert + own).astype(dtype))
-                store(found[1], starts[own] + left * height)
-                store(found[2], starts[own + 1])
+                store(found[1], start + left * height)
+                store(found[2], tirx.min(start + asked[own], total))
+            store(start, start + asked[own])
             store(left, left - tiles_of(own))
         with unrolled("n", 3) as n:
             store(found[n], warp_reduce(found[n], "max", warp_lanes))
-    return Group(found[0].astype("int32"), found[1], found[2])
+    # Bounds that TVM can see let it work out addresses in 32 bits.
+    expert = tirx.min(tirx.max(found[0].astype("int32"), 0), rows.experts - 1)
+    first = tirx.min(tirx.max(found[1], zero), rows.most) if is_small else found[1]
+    return Group(expert, first, found[2])
