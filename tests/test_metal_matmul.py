@@ -235,3 +235,16 @@ def test_default_keeps_within_a_small_target():
 )
 def test_refusal_is_explained(dtype, target, reason):
     assert reason in tn.explain(tn.matmul(64, 64, 64, dtype), target).reason
+
+
+def test_repacked_weights_give_short_source():
+    """With its repeats, their decode comes to megabytes, which take TVM many seconds."""
+    random = np.random.default_rng(0)
+    q = tn.mx.MxTensor("mxfp4", *mx_arrays(random, "mxfp4", 21, 288))
+    x = small_integers(random, (3, 288), "bfloat16")
+    func = tn.matmul("m", 21, 288, weight="mxfp4_repacked_v1", out_dtype="float32")
+    found = poisoned((len(x), 21), "float32")
+    source = run(func, x, *tn.mx.repack(q).arrays, found)
+    np.testing.assert_array_equal(found, wide(x) @ mx_values("mxfp4", *q.arrays).T)
+    assert "simd_sum" in source
+    assert len(source) < 400_000

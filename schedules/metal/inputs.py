@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from ...expressions.metal_decode import WORD_BYTES
-from ...expressions.script import Expr, Window, alias, dtype_of, named, scratch, store, unrolled
+from ...expressions.script import (
+    Expr,
+    Window,
+    alias,
+    dtype_of,
+    loads_in,
+    named,
+    nodes_in,
+    op_name,
+    scratch,
+    store,
+    substitute,
+    unrolled,
+    variables_in,
+)
 from ...intrinsics.metal_upcast import MetalUpcast
 from ..problem import Axis, Matmul, Operand, Quantized, evaluate_at
 from ..sources import Source, sources_of
@@ -60,12 +76,14 @@ class Input:
 
     def copy_vector(self, target: Window, batch: Batch, row: Expr, k: Expr) -> None:
         """Copy `width` neighbours, the first at (row, k)."""
+        value, dtype = self.operand.value, target.buffer.dtype
+        if self.width == 1:
+            return store(target[0], _without_repeats(self.at(value, batch, row, k)).astype(dtype))
         with T.vectorized(self.width) as i:
-            value = self.operand.value
-            if self.width > 1:  # an aligned vector moves the innermost iterator only
-                inner = (self.operand.rows if self.values.transposed else self.k).iterators[-1]
-                value = evaluate_at(value, {inner: inner + i.astype(dtype_of(inner))})
-            store(target[named("i", i)], self.at(value, batch, row, k).astype(target.buffer.dtype))
+            # An aligned vector moves the innermost iterator only.
+            inner = (self.operand.rows if self.values.transposed else self.k).iterators[-1]
+            value = evaluate_at(value, {inner: inner + i.astype(dtype_of(inner))})
+            store(target[named("i", i)], self.at(value, batch, row, k).astype(dtype))
 
     def decode(
         self, target: Window, count: int, batch: Batch, row: Expr, k: Expr, scaled: bool = True
@@ -86,6 +104,41 @@ class Input:
         codes = view("packed", self.codes.codes, count // fmt.codes_per_byte)
         upcast = MetalUpcast(fmt, dtype, count, "global", target.buffer.scope(), scaled)
         upcast.place(target, *scales, codes)
+
+
+def _without_repeats(value: Expr) -> Expr:
+    """`value` with each integer that it derives from loads and uses again in a register.
+
+    A decode uses its code dozens of times, and TVM would simplify and print every copy.
+    """
+    calls = {op_name(call) for call in nodes_in(value, tvm.ir.Call)}
+    # Metal's `select` evaluates both sides, but these may keep a load in bounds.
+    may_guard = calls - {"tirx.reinterpret"} or nodes_in(value, (tirx.Let, tirx.And, tirx.Or))
+    if may_guard or len(nodes_in(value, tvm.ir.TensorLoad)) == len(loads_in(value)):
+        return value
+    names: dict[Any, Expr] = {}
+    parts: dict[Expr, Expr] = {}  # by name, in terms of earlier names
+
+    def name_of(part: Expr) -> Expr:
+        if isinstance(part, tvm.ir.Var) or not tvm.ir.is_prim_expr(part):
+            return part
+        if (key := tvm_ffi.StructuralKey(part)) not in names:
+            is_loaded = isinstance(part, tvm.ir.TensorLoad) or variables_in(part) & parts.keys()
+            if not is_loaded:
+                return part
+            names[key] = tirx.Var("part", dtype_of(part))
+            parts[names[key]] = part
+        return names[key]
+
+    value = tvm_ffi.structural_map(value, (tvm.ir.Expr, name_of))
+    uses = Counter(nodes_in(list(parts.values()), tvm.ir.Var))
+    for name, part in parts.items():
+        parts[name] = substitute(part, parts)
+        if uses[name] > 1 and "int" in dtype_of(name):
+            register = scratch("bits", 1, dtype_of(name))[0]  # TVM would inline a Bind again
+            store(register, parts[name])
+            parts[name] = register
+    return substitute(value, parts)
 
 
 def clear(target: Window, count: int) -> None:
