@@ -83,6 +83,20 @@ def test_reduction_across_threads(threads, dtype):
     np.testing.assert_array_equal(y, x.sum(axis=1))
 
 
+@pytest.mark.parametrize("target", [TARGET, "metal"], ids=["cuda", "metal"])
+def test_reductions_across_warps_in_a_loop(target):
+    """One lane stores each sum, while the others of its warp go on to the next shuffles."""
+    X, k = te.placeholder((3, 64)), te.reduce_axis((0, 64))
+    Y = te.compute((3,), lambda i: te.sum(X[i, k], axis=k), "Y")
+    schedule = tvm.s_tir.Schedule(te.create_prim_func([X, Y]))
+    rows, columns = schedule.get_loops(schedule.get_sblock("Y"))
+    schedule.bind(schedule.split(rows, [1, None])[0], "blockIdx.x")
+    schedule.bind(columns, "threadIdx.x")
+    x, y = small_integers(3, 64), np.zeros(3, np.float32)
+    emulate(schedule.mod, target)(x, y)
+    np.testing.assert_array_equal(y, x.sum(axis=1))
+
+
 @pytest.mark.parametrize("lanes", [1, 2, 4])
 @pytest.mark.parametrize("dtype", NARROW_FLOATS)
 def test_conversions(dtype, lanes):

@@ -79,13 +79,25 @@ bool release_collectives(Span warp) {
 }
 
 // The lanes at the earliest line go first, so that they can catch up with those past a branch.
+// But lanes that have gone round a loop wait for a volatile access, which may end the turn before.
+unsigned line_that_is_behind(Span warp) {
+  const Thread *earliest = nullptr, *stepping = nullptr;
+  for (const Thread& thread : warp) {
+    if (thread.state != State::kConverging) continue;
+    if (!earliest || thread.line < earliest->line) earliest = &thread;
+    if (thread.only_steps && (!stepping || thread.line < stepping->line)) stepping = &thread;
+  }
+  if (!earliest) return 0;
+  return (stepping && earliest->has_looped ? stepping : earliest)->line;
+}
+
 bool release_converging(Span warp) {
-  unsigned line = ~0u;
+  unsigned line = line_that_is_behind(warp);
   LaneMask lanes = 0;
   for (const Thread& thread : warp) {
-    if (thread.state != State::kConverging || thread.line > line) continue;
-    lanes = (thread.line == line ? lanes : 0) | LaneMask{1} << thread.lane;
-    line = thread.line;
+    if (thread.state == State::kConverging && thread.line == line) {
+      lanes |= LaneMask{1} << thread.lane;
+    }
   }
   for (Thread& thread : warp) {
     if (!has_lane(lanes, thread.lane)) continue;
@@ -212,6 +224,7 @@ void start_cluster(Dim3 position) {
       thread.lane = number++ % launch.lanes;
       thread.line = thread.cluster_arrivals = thread.cluster_waits = 0;
       thread.state = State::kReady;
+      thread.has_looped = false;
       thread.known = nullptr;
       thread.fiber.reset(thread_main);
     }
@@ -305,10 +318,16 @@ uint64_t shuffle(LaneMask lanes, uint64_t bits, unsigned source_lane) {
 
 LaneMask converge() {
   wait_as(State::kConverging);
+  running->has_looped = false;
   return running->partners;
 }
 
-void step_together() { sync_warp(converge()); }
+void step_together() {
+  running->only_steps = true;
+  LaneMask lanes = converge();
+  running->only_steps = false;
+  sync_warp(lanes);
+}
 
 void sync_warp(LaneMask lanes) {
   static const Collective kBarrier = {"a warp barrier", false, order_lanes};

@@ -30,7 +30,10 @@ void fail(const char* format, ...) {
   _exit(1);
 }
 
-void at_line(unsigned line) { running->line = line; }
+void at_line(unsigned line) {
+  running->has_looped |= line < running->line;
+  running->line = line;
+}
 
 Dim3 thread_index() { return running->index; }
 Dim3 block_index() { return running->block->index; }

@@ -41,6 +41,8 @@ struct Thread {
   const Collective* collective;
   LaneMask partners;
   void* operands;
+  bool has_looped;  // since it last converged
+  bool only_steps;  // while converging: it does so for a volatile access
   unsigned cluster_arrivals, cluster_waits;
   const char* awaited;  // while watching
   const unsigned* watched;
