@@ -69,8 +69,9 @@ class _Matmul(dlight.gpu.Matmul):
 def _schedule_gpu(func: Any, target: Any) -> Any:
     gpu = dlight.gpu
     rules = [_Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()]
-    # Fused, every block would sum all the counts, in 64-bit shuffles that Metal lacks.
-    rules = rules[-1:] if finds_experts(func.body) else rules
+    # In a fused reduction every block would sum all the experts' counts.
+    if finds_experts(func.body) or _lacks_shuffles(func, target):
+        rules = rules[-1:]
     try:
         with target:
             tiled = dlight.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": func}))["main"]
@@ -80,6 +81,13 @@ def _schedule_gpu(func: Any, target: Any) -> Any:
     if grid_fault(tiled):  # dlight also uses the grid's two short axes
         return bind_loops(func)
     return tiled.with_body(tvm_ffi.structural_map(tiled.body, (tirx.For, _scalar_selects)))
+
+
+def _lacks_shuffles(func: Any, target: Any) -> bool:
+    """Metal shuffles no 64-bit values, so its threads cannot share a reduction of them."""
+    reductions = [block for block in nodes_in(func.body, s_tir.SBlock) if block.init is not None]
+    dtypes = {str(region.source.dtype) for block in reductions for region in block.writes}
+    return target.kind.name == "metal" and bool(dtypes & {"int64", "uint64"})
 
 
 def _scalar_selects(loop: Any) -> Any:

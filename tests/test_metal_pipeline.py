@@ -106,3 +106,11 @@ def test_chain_of_casts_rounds_at_each_and_stays_short(schedule):
     found = poisoned(64, "bfloat16")
     assert len(run(schedule(func), a, b, found)) < 20_000
     np.testing.assert_array_equal(found, chain(a, b))
+
+
+def test_a_sum_of_64_bit_integers_needs_no_shuffles():
+    X, k = te.placeholder((3, 100), "int64"), te.reduce_axis((0, 100))
+    func = te.create_prim_func([X, te.compute((3,), lambda i: te.sum(X[i, k], k))])
+    x, y = np.arange(300).reshape(3, 100) << 33, np.zeros(3, "int64")
+    tn.emulate(func, METAL)(x, y)
+    np.testing.assert_array_equal(y, x.sum(axis=1))
