@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from ..expressions.script import named, nodes_in
-from ..passes.accesses import changed_block
+from ..passes.accesses import with_root
 from ..passes.swizzle import SWIZZLES
 from .grouped import GroupedMatmul
 from .problem import Axis, Matmul
@@ -67,13 +67,12 @@ class DynamicRows:
 
     def branch(self, kernels: Sequence[tuple[int, Any]], otherwise: Any) -> Any:
         """One PrimFunc that runs the first kernel whose bound holds the rows."""
-        rows, root = self.axis.extent, otherwise.body.block
-        body, swizzles = root.body, _distinct_swizzles(otherwise, "_any")
+        rows = self.axis.extent
+        body, swizzles = otherwise.body.block.body, _distinct_swizzles(otherwise, "_any")
         for bound, kernel in reversed(kernels):
             swizzles |= _distinct_swizzles(kernel, f"_{bound}")
             body = tirx.IfThenElse(rows <= bound, kernel.body, body)
-        root = changed_block(root, body=tirx.IfThenElse(rows > 0, body, None))
-        func = otherwise.with_body(s_tir.SBlockRealize([], True, root))
+        func = with_root(otherwise, body=tirx.IfThenElse(rows > 0, body, None))
         return func.with_attr(SWIZZLES, swizzles) if swizzles else func
 
     def _with(self, rows: Axis) -> Matmul:

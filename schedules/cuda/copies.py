@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import prod
-from typing import NamedTuple
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -30,43 +27,25 @@ _SECTOR_PAIR = 64
 _LOADS_IN_FLIGHT = 16  # for each thread, where elements pass through registers
 
 
-class Chunk(NamedTuple):
-    """What a thread copies in its n-th round, if the conditions in `exists` hold."""
-
-    number: Expr
-    in_tile: tuple[Expr, Expr]
-    row: Expr
-    column: Expr
-    exists: list[Expr]
-
-
-@contextmanager
-def each_own_chunk(panel: Panel, place: Place, k_tile: Expr) -> Iterator[Chunk]:
-    """Run the body for each of the running thread's chunks of a K tile."""
-    chunks, rounds = panel.chunks, ceil_div(panel.chunks, panel.threads)
+def copy_panel(
+    panel: Panel, tile: Buffer, place: Place, cursor: Cursor, enabled: Expr = True, parts: int = 1
+) -> None:
+    """Start bringing a K tile into its slot, or the cursor's step of `parts` equal parts."""
+    chunks, threads = panel.chunks, panel.threads
+    rounds = ceil_div(chunks, threads)
     with (
         each_lane(panel.plan.tile.lanes) as lane,
         partly_unrolled(
             "round", rounds, rounds if panel.is_asynchronous else _LOADS_IN_FLIGHT
         ) as number,
-    ):
-        chunk = panel.own_chunk(place, lane, number)
-        in_tile, row, column = panel.locate(place, k_tile, chunk)
-        exists = [chunks % panel.threads == 0 or chunk < chunks, panel.has_row(place, row)]
-        yield Chunk(number, in_tile, row, column, exists)
-
-
-def copy_panel(
-    panel: Panel, tile: Buffer, place: Place, cursor: Cursor, enabled: Expr = True, parts: int = 1
-) -> None:
-    """Start bringing a K tile into its slot, or the cursor's step of `parts` equal parts."""
-    rounds = ceil_div(panel.chunks, panel.threads)
-    with (
-        each_own_chunk(panel, place, cursor.k_tile) as (number, in_tile, row, column, exists),
         when(tirx.convert(number * parts // rounds) == cursor.step),
     ):
+        chunk = panel.own_chunk(place, lane, number)
+        in_tile, row, column = panel.locate(place, cursor.k_tile, chunk)
+        wanted = [enabled, chunks % threads == 0 or chunk < chunks]
+        wanted.append(panel.has_row(place, row))
         target, element = tile[(cursor.slot, *in_tile)], panel.element(place, row, column)
-        _copy_chunk(panel, target, element, row, column, [enabled, *exists])
+        _copy_chunk(panel, target, element, row, column, wanted)
 
 
 def prefetch_panel(panel: Panel, place: Place, first_k_tile: Expr, k_tiles: int) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -20,13 +20,11 @@ from .mx_operand import MxOperand
 from .operands import DenseOperand
 from .panels import NARROWEST_COPY, WIDEST_COPY, Cursor, Panel
 from .plan import Place, Plan
-from .synchronization import await_own_copies, await_previous_kernel, commit_copies, sync_block
+from .synchronization import await_copies, await_previous_kernel, commit_copies, sync_block
 from .warp_store import WarpStore
 
 _FLOAT64_PRODUCTS = 128  # in a cycle
 _SPARE_REGISTERS = 40  # addresses, counters and temporaries
-# Emits the block's n-th K tile, given n and the slots of the previous, that and the next one.
-Multiply = Callable[[Expr, Expr, Expr, Expr], None]
 
 
 @dataclass(frozen=True)
@@ -166,8 +164,7 @@ class MmaKernel(Kernel):
 
     def _await_tile(self, tiles: dict[Panel, Buffer], place: Place, cursor: Cursor) -> None:
         """A barrier, after which the block's n-th K tile is in its slot."""
-        await_own_copies(self.plan.tiling.stages - 2)
-        sync_block()
+        await_copies(self.plan.tiling.stages - 2)
 
     def _copy_ahead(self, tiles: dict[Panel, Buffer], place: Place, cursor: Cursor) -> None:
         """Given the slack, copies go out a few at a time between the products."""
@@ -177,63 +174,45 @@ class MmaKernel(Kernel):
         with when(cursor.step == parts - 1):
             commit_copies()
 
-    @property
-    def _unrolls(self) -> bool:
-        return self.plan.issue_bound and all(panel.is_asynchronous for panel in self.panels)
-
     def _run_pipeline(self, tiles: dict[Panel, Buffer], sums: Buffer, place: Place) -> None:
         """Copies run `stages - 1` K tiles ahead of the products, and fragments one step ahead."""
-        self._start_pipeline(tiles, place)
-        multiply = partial(self._multiply_tile, self.a, tiles, sums, place)
-        self._run_unrolled(multiply) if self._unrolls else self._run_rolled(multiply)
+        plan, stages, steps = self.plan, self.plan.tiling.stages, self.plan.tiling.steps
+        first = place.rank * plan.k_tiles
 
-    def _start_pipeline(self, tiles: dict[Panel, Buffer], place: Place) -> None:
+        def fetch(cursor: Cursor) -> None:
+            self.a.fetch(tiles, place, cursor)
+            self.b.fetch(tiles, place, cursor)
+
         self._await_tile(tiles, place, Cursor(0, 0))
-        self._fetch(tiles, place, Cursor(0, 0))
+        fetch(Cursor(0, first))
 
-    def _fetch(self, tiles: dict[Panel, Buffer], place: Place, cursor: Cursor) -> None:
-        absolute = replace(cursor, k_tile=place.rank * self.plan.k_tiles + cursor.k_tile)
-        self.a.fetch(tiles, place, absolute)
-        self.b.fetch(tiles, place, absolute)
+        def multiply(number: Expr, slot: Expr, previous: Expr, following: Expr) -> None:
+            with unrolled("step", steps) as step:
+                with when(step < steps - 1):
+                    fetch(Cursor(slot, first + number, step + 1))
+                with when(step == steps - 1):
+                    # Past this barrier nobody reads the slot, so the next copy may overwrite it.
+                    self._await_tile(tiles, place, Cursor(following, number + 1))
+                    fetch(Cursor(following, first + number + 1))
+                self._copy_ahead(tiles, place, Cursor(previous, number + stages - 1, step))
+                self.a.multiply(sums, self.b, step)
 
-    def _multiply_tile(
-        self,
-        a: DenseOperand,
-        tiles: dict[Panel, Buffer],
-        sums: Buffer,
-        place: Place,
-        number: Expr,
-        *slots: Expr,
-    ) -> None:
-        (previous, slot, following), tiling = slots, self.plan.tiling
-        with unrolled("step", tiling.steps) as step:
-            with when(step < tiling.steps - 1):
-                self._fetch(tiles, place, Cursor(slot, number, step + 1))
-            with when(step == tiling.steps - 1):
-                # Past this barrier nobody reads the slot, so the next copy may overwrite it.
-                self._await_tile(tiles, place, Cursor(following, number + 1))
-                self._fetch(tiles, place, Cursor(following, number + 1))
-            self._copy_ahead(tiles, place, Cursor(previous, number + tiling.stages - 1, step))
-            a.multiply(sums, self.b, step)
-
-    def _run_unrolled(self, multiply: Multiply) -> None:
-        """A copy of the loop's body for each slot makes every shared address a constant offset."""
-        k_tiles, stages = self.plan.k_tiles, self.plan.tiling.stages
-        with (
-            T.serial(ceil_div(k_tiles, stages), unroll=False) as lap,
-            unrolled("slot", stages) as slot,
-        ):
-            number = named("lap", lap) * stages + slot
-            with when(number < k_tiles):
-                multiply(number, (slot + stages - 1) % stages, slot, (slot + 1) % stages)
-
-    def _run_rolled(self, multiply: Multiply, first: Expr = 0) -> None:
-        """Counting slots is cheaper than a remainder by a number that is no power of two."""
-        slots, stages = scratch("slots", 3, "int32"), self.plan.tiling.stages
-        store(slots[1], (first + stages - 1) % stages)
-        store(slots[2], first % stages)
-        with T.serial(self.plan.k_tiles - first, unroll=False) as number:
+        if plan.issue_bound and all(panel.is_asynchronous for panel in self.panels):
+            # A copy of the loop's body for each slot makes every shared address a constant offset.
+            with (
+                T.serial(ceil_div(plan.k_tiles, stages), unroll=False) as lap,
+                unrolled("slot", stages) as slot,
+            ):
+                number = named("lap", lap) * stages + slot
+                with when(number < plan.k_tiles):
+                    multiply(number, slot, (slot + stages - 1) % stages, (slot + 1) % stages)
+            return
+        # Counting slots is cheaper than a remainder by a number that is no power of two.
+        slots = scratch("slots", 3, "int32")
+        store(slots[1], stages - 1)
+        store(slots[2], 0)
+        with T.serial(plan.k_tiles, unroll=False) as number:
             store(slots[0], slots[1])
             store(slots[1], slots[2])
             store(slots[2], tirx.Select(slots[1] == stages - 1, 0, slots[1] + 1))
-            multiply(named("k_tile", number) + first, slots[0], slots[1], slots[2])
+            multiply(named("k_tile", number), slots[1], slots[0], slots[2])

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import product
+from operator import or_
 
+from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.formats import E8M0, MxFormat
 from ...descriptions.repacking import REPACKED
 from ...descriptions.rocm_chips import RocmChip
+from ...expressions.cuda_decode import ptx
 from ...expressions.script import Buffer, Expr, Window, named, store, unrolled
-from ...intrinsics.cuda_upcast import CudaUpcast
+from ...intrinsics.cuda_upcast import MODEST_SCALES, CudaUpcast
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.mma import Compute, Fill
 from ...intrinsics.repacked import WordLoad, WordUpcast
@@ -42,6 +48,10 @@ class MxOperand(DenseOperand):
         self._blocks = self.layout.col_index(0, _RUN - 1) // fmt.block_size + 1  # that a run meets
         self._firsts = range(0, self.layout.elements, _RUN)  # of each run that a lane holds
         self.upcast = self._chosen_upcast(fmt)
+        self._for_modest_scales = None
+        may_pay = plan.issue_bound and fmt.name == "mxfp4" and self.upcast.dtype == "bfloat16"
+        if may_pay and isinstance(self.upcast, CudaUpcast):
+            self._for_modest_scales = replace(self.upcast, modest=True)
         # A lane needs the scales of its runs, or else of its sums' rows, which may be others.
         self._scaled_elements: Sequence[int] = range(0, self.layout.elements, _RUN // self._blocks)
         if not self.upcast.scaled:
@@ -98,20 +108,28 @@ class MxOperand(DenseOperand):
         """Fragments with the warp's weights for a step."""
         storage = self.plan.tile.storage("A")
         values = allocate_fragments("weights", (self.count,), self.layout, storage)
-        buffer, rows = step % BUFFERS, len(self._firsts)
-        with (
-            each_lane(self.layout.lanes) as lane,
-            unrolled("i", self.count) as i,
-            unrolled("row", rows) as row,
-        ):
-            scales = Window(self.scales, (buffer, i, lane, row * self._blocks))
-            self.upcast.place(
-                Window(values, (i, lane, row * _RUN)),
-                *[scales] * self.upcast.scaled,
-                Window(
-                    self.fragments, (buffer, i, lane, row * (self.load.layout.elements // rows))
-                ),
-            )
+        held = list(product(range(self.count), range(len(self._firsts))))
+        buffer = step % BUFFERS
+
+        def emit(upcast: RegisterUpcast, lane: Expr) -> None:
+            with unrolled("i", self.count) as i, unrolled("row", len(self._firsts)) as row:
+                codes = row * (self.load.layout.elements // len(self._firsts))
+                upcast.place(
+                    Window(values, (i, lane, row * _RUN)),
+                    *[Window(self.scales, (buffer, i, lane, row * self._blocks))] * upcast.scaled,
+                    Window(self.fragments, (buffer, i, lane, codes)),
+                )
+
+        with each_lane(self.layout.lanes) as lane:
+            emit(self._for_modest_scales or self.upcast, lane)
+            if self._for_modest_scales:
+                # Decode again if a scale was too large. The loop runs at most once; an `if` would
+                # be predicated, and so cost its issue slots even when it is skipped.
+                scales = reduce(or_, (self.scales[buffer, i, lane, row] for i, row in held))
+                too_large = ptx("and.b32", scales, tirx.const(MODEST_SCALES, "uint32"))
+                with T.While(too_large != 0):
+                    emit(self.upcast, lane)
+                    store(too_large, too_large & (too_large - 1))
         return values
 
     def multiply(self, sums: Buffer, b: DenseOperand, step: Expr) -> None:

@@ -16,9 +16,9 @@ from ..rule import Decisions
 from ..tiles import ceil_div
 from .held_kernel import HeldCopyKernel
 from .kernel import Kernel
+from .mma_kernel import MmaKernel
 from .plan import Plan, Tiling
 from .rule import CudaRule
-from .screened_kernel import ScreenedKernel
 
 FEW_ROWS = 32
 _PREFETCH_KIB = 16
@@ -42,7 +42,7 @@ class MmaRule(CudaRule):
         sizes = dict(decisions)
         tile = self._tile(self._by_width[sizes.pop(_INSTRUCTION_N, self.instruction.n)])
         plan = Plan(self.oriented, tile, self.chip, Tiling(**sizes), isinstance(self, FewRows))
-        kind = ScreenedKernel if self.chip.has_async_copies else HeldCopyKernel
+        kind = MmaKernel if self.chip.has_async_copies else HeldCopyKernel
         return kind(plan, self.sources_a, self.source_b)
 
     @cached_property
@@ -124,27 +124,35 @@ class FewRows(MmaRule):
         return {load.source for load in loads_in(self.oriented.a.value)} <= constant
 
     def shortlist(self) -> Iterable[Decisions]:
-        # Rows of A, and the stages that keep enough of so many rows in flight.
-        blocks = (1, 1, 6), (1, 1, 8), (1, 2, 4), (1, 3, 4), (2, 2, 4), (1, 5, 4)
-        takes_small_stages = (self.matmul.k.size or _DEEP) < _DEEP or not self.oriented.a.quantized
-        shapes = [
-            (warps_a, 1, warps_k, tiles_a, self._tiles_b, 2, stages)
-            for (warps_a, tiles_a, stages), warps_k in product(blocks, (8, 4, 1))
-            if takes_small_stages or warps_k * tiles_a >= 8
-        ]
-        # Longer stages: for many blocks, and to hold all of a small layer's weights early.
-        longer = [(2, 2, 2, 4, 3), (2, 2, 1, 8, 3), (1, 8, 2, 4, 5), (1, 8, 3, 4, 4)]
-        if isinstance(self.matmul, GroupedMatmul):  # blocks are short, and small stages fill soon
-            longer = [(1, 2, 2, 2, 5), (4, 1, 1, 4, 5), (2, 2, 1, 4, 4)]
-        elif self._rows > 16 and self.oriented.a.quantized and not self.is_repacked:
-            longer += [(2, 8, 1, 2, 6), (3, 4, 1, 2, 8)]  # more warps, to hide a longer decode
-        shapes += [(a, 1, k, tiles, self._tiles_b, s, n) for a, k, tiles, s, n in longer]
+        shapes = [(a, 1, k, tiles, self._tiles_b, s, n) for a, k, tiles, s, n in self._blocks()]
         early = max(self.choices()["early"]) * (self._rows <= 4)
         ahead = {
             "early": early,
             "prefetch_kib": _PREFETCH_KIB * (self._can_look_ahead and not early),
         }
         return ({**decisions, **ahead} for decisions in self._with_each_split(shapes))
+
+    def _blocks(self) -> list[tuple[int, int, int, int, int]]:
+        """warps_a, warps_k, tiles_a, steps and stages."""
+        is_coded = self.oriented.a.quantized is not None
+        is_deep = is_coded and (self.matmul.k.size or _DEEP) >= _DEEP
+        is_grouped = isinstance(self.matmul, GroupedMatmul)
+        if is_grouped and is_deep:  # the model cannot tell that these keep memory busiest
+            return [(1, 4, 1, 2, 3), *((1, 4, tiles_a, 2, 4) for tiles_a in (2, 3, 4))]
+        # Rows of A, and the stages that keep enough of so many rows in flight.
+        heights = (1, 1, 6), (1, 1, 8), (1, 2, 4), (1, 3, 4), (2, 2, 4), (1, 5, 4)
+        blocks = [
+            (warps_a, warps_k, tiles_a, 2, stages)
+            for (warps_a, tiles_a, stages), warps_k in product(heights, (8, 4, 1))
+            if not is_deep or warps_k * tiles_a >= 8
+        ]
+        if is_grouped:  # blocks are short, and small stages fill soon
+            return [*blocks, (1, 2, 2, 2, 5), (4, 1, 1, 4, 5), (2, 2, 1, 4, 4)]
+        # Longer stages: for many blocks, and to hold all of a small layer's weights early.
+        blocks += [(2, 2, 2, 4, 3), (2, 2, 1, 8, 3), (1, 8, 2, 4, 5), (1, 8, 3, 4, 4)]
+        if is_coded and self._rows > 16 and not self.is_repacked:  # more warps hide that decode
+            blocks += [(2, 8, 1, 2, 6), (3, 4, 1, 2, 8)]
+        return blocks
 
 
 class ManyRows(MmaRule):

@@ -43,9 +43,10 @@ def commit_copies() -> None:
     T.evaluate(T.ptx["cp.async.commit_group"]())
 
 
-def await_own_copies(pending: int) -> None:
-    """Wait until all but the latest `pending` groups of this thread's copies have landed."""
+def await_copies(pending: int) -> None:
+    """Wait until all but the latest `pending` groups of every thread's copies have landed."""
     T.evaluate(T.ptx["cp.async.wait_group"](pending))
+    sync_block()
 
 
 def await_previous_kernel() -> None:

@@ -22,8 +22,7 @@
 #define blockDim emu::block_size()
 #define gridDim emu::grid_size()
 
-#define __syncthreads() void(emu::sync_live_threads(false))
-#define __syncthreads_or emu::sync_live_threads
+#define __syncthreads emu::sync_live_threads
 #define __activemask() unsigned(emu::converge())
 #define __cvta_generic_to_shared ptx::shared_address
 #define __trap() emu::fail("the kernel trapped")

@@ -142,7 +142,7 @@ def _warp_barrier(instruction: Instruction) -> str:
 @emulates(r"bar(?:rier)?(?:\.cta)?\.(sync|arrive)(?:\.aligned)?")
 def _block_barrier(instruction: Instruction, step: str) -> str:
     if len(instruction.operands) == 1:
-        return "emu::sync_live_threads(false);"
+        return "emu::sync_live_threads();"
     return f"ptx::named_barrier({', '.join(instruction.operands)}, {int(step == 'sync')});"
 
 

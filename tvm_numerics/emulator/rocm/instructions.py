@@ -13,7 +13,7 @@ from .retargeting import symbol_of
 _STATEMENTS = {
     r"workitem\.id\.([xyz])": r"d->words[0] = emu::thread_index().\1;",
     r"workgroup\.id\.([xyz])": r"d->words[0] = emu::block_index().\1;",
-    r"s\.barrier": "emu::sync_live_threads(false);",
+    r"s\.barrier": "emu::sync_live_threads();",
     r"wave\.barrier": "emu::sync_warp(emu::converge());",
     r"s\.waitcnt": "",
     r"perm": "amdgcn::permute(d, s);",

@@ -46,7 +46,7 @@ LaneMask converge();
 void sync_warp(LaneMask lanes);
 // All threads of the block, or all that have not exited.
 void sync_block();
-bool sync_live_threads(bool vote);  // whether any of them voted true
+void sync_live_threads();
 void arrive_cluster();
 void wait_cluster();
 

@@ -141,16 +141,12 @@ void release_block_barrier(Block& block) {
   Thread* first = std::find_if(all.first, all.last, waits);
   if (first == all.last || missing_at_block_barrier(*first)) return;
   Arrivals arrivals;
-  bool any = false;
   for (Thread& thread : all) {
-    if (!waits(thread)) continue;
-    arrivals.add(thread);
-    any |= thread.vote;
+    if (waits(thread)) arrivals.add(thread);
   }
   for (Thread& thread : all) {
     if (!waits(thread)) continue;
     thread.known = arrivals.clock();
-    thread.vote = any;
     thread.state = State::kReady;
   }
 }
@@ -339,11 +335,9 @@ void sync_block() {
   wait_as(State::kAtBlockBarrier);
 }
 
-bool sync_live_threads(bool vote) {
+void sync_live_threads() {
   running->excuses_exited = true;
-  running->vote = vote;
   wait_as(State::kAtBlockBarrier);
-  return running->vote;
 }
 
 void wait_for_change(const unsigned& counter, const char* what) {

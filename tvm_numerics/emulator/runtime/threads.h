@@ -47,7 +47,7 @@ struct Thread {
   const char* awaited;  // while watching
   const unsigned* watched;
   unsigned last_seen;
-  bool excuses_exited, vote;  // at a block barrier
+  bool excuses_exited;  // at a block barrier
   SharedClock known;
   // Warp barriers are frequent, so they keep out of the shared clocks.
   Time synced_with_lane[kMaxLanes];
