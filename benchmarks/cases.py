@@ -117,4 +117,5 @@ GROUPED = [
 TUNED = {name: cases for name, cases in SUITES.items() if name != "wide"} | {
     "repacked": [replace(case, weight=REPACKED) for case in SUITES["mxfp4"]],
     "mlp": [Case(m, 14336, 4096, "bfloat16", w) for w in ("mxfp4", REPACKED) for m in (1, 8, 16)],
+    "experts": [replace(case, weight=w) for w in ("mxfp4", REPACKED) for case in GROUPED],
 }

@@ -1,7 +1,7 @@
 """Tunes the benchmark's matmuls on this machine's GPU, and writes the records that ship.
 
 python benchmarks/retune.py tune_logs/nvidia-h100 [--seconds 240] [--only 64x10240x8192 'mxfp8' ...]
-python benchmarks/retune.py scratch --only wide experts 5x512x4096:mxfp4
+python benchmarks/retune.py scratch --only wide 5x512x4096:mxfp4
 
 Shapes for which no record ships need a folder outside tune_logs/. The closing table compares each
 best time with the untuned one. The folder is rewritten at each improvement, so the run
@@ -24,7 +24,7 @@ from time import monotonic
 
 import tvm
 import tvm_ffi
-from cases import GROUPED, REPACKED, SUITES, TUNED, Case
+from cases import REPACKED, SUITES, TUNED, Case
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_numerics.schedules.records import (
@@ -44,7 +44,8 @@ from tvm_numerics.tuning.trials import Trial, run_trials
 
 def trials_for(case: Case) -> int:
     """Large matmuls have few good tilings."""
-    return 48 if case.m <= 16 and "mxfp4" in str(case.weight) else 32 if case.m <= 1024 else 16
+    has_few_rows = case.experts or (case.m <= 16 and "mxfp4" in str(case.weight))
+    return 48 if has_few_rows else 32 if case.m <= 1024 else 16
 
 
 def with_shared_nodes(mod: tvm.IRModule) -> tvm.IRModule:
@@ -154,13 +155,14 @@ def this_machine() -> tuple[tvm.target.Target, dict]:
 
 
 def names_of(case: Case) -> tuple[str, str]:
-    shape = f"{case.m}x{case.n}x{case.k}"
+    """Experts come first, so that a pattern such as 64x* names rows of plain matmuls."""
+    shape = "x".join(map(str, filter(None, (case.experts, case.m, case.n, case.k))))
     return shape, f"{shape}:{case.weight}"
 
 
 def cases_named(pattern: str) -> list[Case]:
     """Cases that have a record; if none matches, other benchmarks; or else the shape itself."""
-    for suites in TUNED, SUITES | {"experts": GROUPED}:
+    for suites in TUNED, SUITES:
         matches = [
             case
             for suite, cases in suites.items()
@@ -183,6 +185,7 @@ def parse_options() -> tuple[argparse.Namespace, dict[Case, bool]]:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=int, help="the time limit, shared among the problems")
     parser.add_argument("--trials", type=int, help="for each problem; by default 16 to 48")
+    parser.add_argument("--cores", type=int, help="that build candidates; by default all")
     parser.add_argument("--work-dir", type=Path, help="where to keep every trial's record")
     parser.add_argument(
         "--only",
@@ -228,7 +231,7 @@ def main() -> None:
             for record in filter(None, (old, plain)):
                 if same := search.space.nearest(*recorded_decisions(record)):
                     search.preferred.append(same)
-    with closing(run_trials(searches, Bench(target), deadline)) as trials:
+    with closing(run_trials(searches, Bench(target, workers=options.cores), deadline)) as trials:
         retune(shipped, searches, trials, options.work_dir and Records(options.work_dir))
     print(*summary(searches), sep="\n")
     size = sum(path.stat().st_size for path in options.folder.iterdir())

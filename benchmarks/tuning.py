@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--weight")
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--cores", type=int, help="that build candidates; by default all")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--cold", action="store_true", help="start without the shipped records")
     options = parser.parse_args()
@@ -36,7 +37,8 @@ def main() -> None:
     start, target = monotonic(), tvm.target.Target.from_device(options.device)
     (space,) = spaces_in(func, target)
     search, history = Search(space, inf, {}), []
-    with closing(run_trials([search], Bench(target), start + options.seconds)) as trials:
+    bench = Bench(target, workers=options.cores)
+    with closing(run_trials([search], bench, start + options.seconds)) as trials:
         for trial in trials:
             elapsed = monotonic() - start
             prefix = f"{elapsed:6.1f} s  trial {search.finished:4}"
