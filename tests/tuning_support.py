@@ -24,7 +24,7 @@ def pretend(monkeypatch, seconds_for):
     class PretendBench:
         builders, shares_cores = SimpleNamespace(count=1), True  # one at a time, so runs repeat
 
-        def __init__(self, *_):
+        def __init__(self, *_, **__):
             self.warm_up = self.close = lambda *_: None
             self.computing = nullcontext
 

@@ -137,8 +137,10 @@ class FewRows(MmaRule):
         is_coded = self.oriented.a.quantized is not None
         is_deep = is_coded and (self.matmul.k.size or _DEEP) >= _DEEP
         is_grouped = isinstance(self.matmul, GroupedMatmul)
-        if is_grouped and is_deep:  # the model cannot tell that these keep memory busiest
-            return [(1, 4, 1, 2, 3), *((1, 4, tiles_a, 2, 4) for tiles_a in (2, 3, 4))]
+        if (
+            is_grouped and is_deep
+        ):  # the model cannot tell that these read fastest; the last fits all
+            return [(1, 4, 2, 2, 4), (1, 4, 3, 2, 4), (1, 4, 4, 2, 4), (1, 4, 2, 2, 2)]
         # Rows of A, and the stages that keep enough of so many rows in flight.
         heights = (1, 1, 6), (1, 1, 8), (1, 2, 4), (1, 3, 4), (2, 2, 4), (1, 5, 4)
         blocks = [
