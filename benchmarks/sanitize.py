@@ -44,6 +44,7 @@ MATMULS = [
     (1, 1000, 2880, "bfloat16", "mxfp4_repacked_v1"),
     (77, 392, 544, "bfloat16", "mxfp4_repacked_v1"),
     (5, 21, 132, 288, "bfloat16", "mxfp4"),  # of five experts
+    (4, 9, 100, 2080, "bfloat16", "mxfp4_repacked_v1"),
     (3, 150, 136, 104, "bfloat16"),
 ]
 SAMPLES = 2  # for each matmul and rule: the default, then random decisions

@@ -168,7 +168,8 @@ class WgmmaKernel(Kernel):
         per_k_tile = max(multiplying, decoding, loading, sharing) + 60 / (tiling.stages - 2)
         # Decoding competes with wgmma for registers, and overlaps best with another warpgroup's.
         together = 1 if self.is_persistent else min(blocks, self.resident_blocks)
-        per_k_tile += decoding * (1.1 if plan.warps * together > 1 else 1.7) + loading / 13
+        per_k_tile += 0.8 * min(multiplying, decoding) + loading / 13
+        per_k_tile += decoding * (0.3 if plan.warps * together > 1 else 0.9)
         per_k_tile += sum(120 if panel.is_skewed else 35 for panel in self.scales)
         results_a_cycle = 5.5 if not self.is_persistent else 24 if tiling.holds else 19
         writing = plan.block_a * plan.block_b * tiling.warps_k / results_a_cycle

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
-from math import inf
 from typing import Any
 
 import tvm
@@ -104,12 +103,9 @@ class Warpgroups(CudaRule):
     def _snug_widths(self, flip: int) -> list[int]:
         """Powers of two, and each width that covers B in fewer tiles than the next narrower."""
         rows = self._orientations[flip].matmul.b.rows.bound or 0
-        # Idle columns would take issue slots from decoding.
-        widest = max(2 * rows - 1, self._widths[0]) if rows and self.oriented.a.quantized else inf
         return [
             width
             for width in self._widths
-            if width <= widest
             if width.bit_count() == 1 or ceil_div(rows, width) < ceil_div(rows, width - 16)
         ]
 
