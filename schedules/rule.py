@@ -30,6 +30,7 @@ class Rule(ABC):
 
     name: ClassVar[str]
     takes_groups: ClassVar[bool] = False
+    fits_tiles_to_rows: ClassVar[bool] = False  # so fewer rows get another kernel, decisions alike
 
     def __init__(self, matmul: Matmul, target: Any) -> None:
         if isinstance(matmul, GroupedMatmul) and not self.takes_groups:

@@ -12,7 +12,6 @@ from ..descriptions.arguments import require_type
 from ..expressions.script import nodes_in
 from ..targets import as_target
 from .catalog import RULES
-from .cuda.rules import FewRows
 from .dispatch import DynamicRows
 from .general import general_schedule
 from .grouped import find_matmul
@@ -138,8 +137,10 @@ def _choose(rules: list[Rule], noted: tuple[str, Decisions] | None = None) -> Ch
 def _fitting(rules: list[Rule], source: str, name: str, decisions: Decisions) -> Choice | None:
     """The named rule with these decisions, if it is among `rules` and they are valid for it."""
     for rule in rules:
-        if rule.name == name and not rule.fault(rule.completed(decisions)):
-            return Choice(source, rule, rule.completed(decisions))
+        if rule.name == name:
+            completed = rule.completed(decisions)
+            if not (rule.misfit(completed) or rule.fault(completed)):
+                return Choice(source, rule, completed)
     return None
 
 
@@ -161,9 +162,10 @@ def _bounded_choices(
 
 
 def _serves_too(wider: Choice, narrower: Choice) -> bool:
-    """Whether a second kernel would gain nothing. FewRows also fits its tiles to the bound."""
+    """Whether a second kernel would gain nothing."""
+    assert narrower.rule is not None
     is_alike = type(wider.rule) is type(narrower.rule) and wider.decisions == narrower.decisions
-    return is_alike and not isinstance(narrower.rule, FewRows)
+    return is_alike and not narrower.rule.fits_tiles_to_rows
 
 
 def _is_scheduled(func: Any) -> bool:

@@ -13,9 +13,9 @@ from ...intrinsics.intrinsic import tensorize_placed
 from ...passes.accesses import widen_indices
 from ...passes.narrow_floats import exact_narrow_floats
 from ...targets import native_target
-from ..cuda.repacked import with_repacked_weights
 from ..grouped import GroupedMatmul
 from ..problem import Declined, Matmul, Operand
+from ..repacked_analysis import with_repacked_weights
 from ..rule import Decisions, Rule
 from .blocks import Blocking, ceil_div, cores_of
 from .products import DotBlocks, OuterBlocks, lanes_for

@@ -10,9 +10,10 @@ from tvm.script.ir_builder import tirx as T
 from ...descriptions.chips import Chip
 from ...descriptions.mma import MmaTile
 from ...expressions.script import Expr, named
+from ..grouped_rows import GroupedRows
 from ..problem import Axis, Matmul
 from ..tiles import count_tiles, is_inside, rows_in_use
-from .groups import Group, GroupedRows
+from .groups import Group
 
 _RASTER_GROUP = 8  # tiles of A that run side by side, so that they share tiles of B in the L2
 

@@ -20,12 +20,12 @@ from ...expressions.script import dtype_of, nodes_in
 from ...intrinsics.upcast import UPCAST_DTYPES
 from ...targets import chip_of
 from ..grouped import GroupedMatmul
+from ..grouped_rows import with_grouped_rows
 from ..problem import ALLOW_TF32, Axis, Declined, Matmul
+from ..repacked_analysis import repacked_sources, with_repacked_weights
 from ..rule import Decisions, Rule
 from ..sources import sources_of
-from .groups import with_grouped_rows
 from .kernel import Kernel
-from .repacked import repacked_sources, with_repacked_weights
 
 _WORTH_A_TRIAL = 1.3  # times the default's modelled cycles
 

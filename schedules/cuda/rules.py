@@ -85,6 +85,7 @@ class FewRows(MmaRule):
     """Decoding: one block takes every row, and its warps split K to keep many loads in flight."""
 
     name = "few_rows"
+    fits_tiles_to_rows = True
 
     def __init__(self, matmul: Matmul, target: Any) -> None:
         super().__init__(matmul, target)
@@ -107,11 +108,6 @@ class FewRows(MmaRule):
             "prefetch_kib": (0, 8, 16, 32) if self._can_look_ahead else (0,),
             "early": (0, 1) if self._can_look_ahead and self._has_constant_weights else (0,),
         }
-
-    def fault(self, decisions: Decisions) -> str | None:
-        if decisions["early"] not in self.choices()["early"]:  # a record of another function
-            return "only weights that are declared constant may be loaded early"
-        return super().fault(decisions)
 
     @property
     def _can_look_ahead(self) -> bool:
@@ -137,9 +133,8 @@ class FewRows(MmaRule):
         is_coded = self.oriented.a.quantized is not None
         is_deep = is_coded and (self.matmul.k.size or _DEEP) >= _DEEP
         is_grouped = isinstance(self.matmul, GroupedMatmul)
-        if (
-            is_grouped and is_deep
-        ):  # the model cannot tell that these read fastest; the last fits all
+        if is_grouped and is_deep:
+            # The model cannot tell that these read fastest. The last fits every chip.
             return [(1, 4, 2, 2, 4), (1, 4, 3, 2, 4), (1, 4, 4, 2, 4), (1, 4, 2, 2, 2)]
         # Rows of A, and the stages that keep enough of so many rows in flight.
         heights = (1, 1, 6), (1, 1, 8), (1, 2, 4), (1, 3, 4), (2, 2, 4), (1, 5, 4)

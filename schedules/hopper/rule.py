@@ -95,11 +95,6 @@ class Warpgroups(CudaRule):
         tiling = Tiling(warps_b=1, tiles_b=1, **sizes)
         return WgmmaKernel(Plan(tensors.matmul, tile, self.chip, tiling), tensors)
 
-    def fault(self, decisions: Decisions) -> str | None:
-        if decisions["flip"] >= len(self._orientations):  # a record of another function
-            return "these operands cannot change places"
-        return super().fault(decisions)
-
     def _snug_widths(self, flip: int) -> list[int]:
         """Powers of two, and each width that covers B in fewer tiles than the next narrower."""
         rows = self._orientations[flip].matmul.b.rows.bound or 0

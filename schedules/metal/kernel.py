@@ -14,7 +14,7 @@ from tvm.script.ir_builder import tirx as T
 from ...descriptions.simdgroup import SIMDGROUP_LANES
 from ...expressions.experts import rows_of_expert
 from ...expressions.script import Expr, Window, all_of, named, scratch, store, when
-from ..cuda.groups import GroupedRows
+from ..grouped_rows import GroupedRows
 from ..problem import Matmul, evaluate_at
 from ..tiles import ceil_div, count_tiles, is_inside
 from .inputs import Batch, Input, clear

@@ -23,8 +23,8 @@ from ...expressions.script import dtype_of, with_emitted_body
 from ...intrinsics.intrinsic import tensorize_placed
 from ...passes.lowering import SELF_CONTAINED
 from ...passes.metal_lowering import with_simdgroup_width
-from ..cuda.groups import with_grouped_rows
 from ..grouped import GroupedMatmul
+from ..grouped_rows import with_grouped_rows
 from ..problem import Axis, Declined, Matmul
 from ..rule import Decisions, Rule
 from .dot_products import DotProductKernel, Sharing

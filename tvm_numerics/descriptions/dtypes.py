@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+FLOAT16_BIAS = 15
+
 
 @dataclass(frozen=True)
 class ElementType:

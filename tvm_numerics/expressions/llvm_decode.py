@@ -11,12 +11,13 @@ import numpy as np
 from tvm import tirx
 
 from ..descriptions.cpu_vectors import VectorUnit
+from ..descriptions.dtypes import FLOAT16_BIAS
 from ..descriptions.formats import Kind, MxFormat
 from .llvm_vectors import bound, constant_table, converted, joined, picked, span, viewed_as
 from .script import Buffer, Expr
 
 _TABLE_BYTES = 16  # of a byte shuffle
-_HALF_EXPONENT_BITS, _HALF_MANTISSA_BITS, _HALF_BIAS, _HALF_NAN = 5, 10, 15, 0x7E00
+_HALF_EXPONENT_BITS, _HALF_MANTISSA_BITS, _HALF_NAN = 5, 10, 0x7E00
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ class _ThroughFloat16(_ByMultiplying):
         if element.first_nan is not None and element.exponent_bits < _HALF_EXPONENT_BITS:
             is_nan = (halves & word(magnitude_mask)) >= word(element.first_nan << shift)
             halves = tirx.Select(is_nan, word(_HALF_NAN), halves)
-        rebias = tirx.const(2.0 ** (_HALF_BIAS - element.bias), "float32")
+        rebias = tirx.const(2.0 ** (FLOAT16_BIAS - element.bias), "float32")
         yield converted("float32", viewed_as("float16", halves)) * rebias
 
 

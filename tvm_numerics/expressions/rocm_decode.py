@@ -7,7 +7,7 @@ import ml_dtypes  # noqa: F401  (gives numpy the name bfloat16)
 import numpy as np
 from tvm import tirx
 
-from ..descriptions.dtypes import ELEMENT_TYPES
+from ..descriptions.dtypes import ELEMENT_TYPES, FLOAT16_BIAS
 from ..descriptions.formats import E2M1, E4M3, E5M2, SCALE_NAN, Encoding, Kind
 from .cuda_decode import split_bfloat16, twice
 from .llvm_vectors import bound, converted, picked
@@ -19,7 +19,6 @@ from .script import Expr, u32
 SCALED_CVT_SOURCES = {E2M1: "fp4", E4M3: "fp8", E5M2: "bf8"}
 # Selectors that interleave the lower, and the upper, two bytes of each register.
 _INTERLEAVE = 0x05010400, 0x07030602
-_FLOAT16_BIAS = 15
 
 
 def permute(low: Expr, high: Expr, selector: Expr) -> Expr:
@@ -53,7 +52,7 @@ def bytes_to_float32(element: Encoding, word: Expr) -> list[Expr]:
     else:
         spread, unit = (
             (permute(u32(0), word, x) for x in _INTERLEAVE),
-            2.0 ** (_FLOAT16_BIAS - element.bias),
+            2.0 ** (FLOAT16_BIAS - element.bias),
         )
         pairs = [widen(_as_float16_fields(element, pair), "float16") for pair in spread]
     return [multiply(pair, tirx.const(unit, "float32")) for pair in pairs]

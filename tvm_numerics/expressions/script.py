@@ -90,9 +90,8 @@ def scratch(name: str, count: int, dtype: str) -> Buffer:
 def alias(name: str, element: Expr, count: int, dtype: str = "uint32") -> Buffer:
     """The memory from `element` on, seen as `count` values of another type."""
     data, scope = tirx.address_of(element), element.source.scope()
-    if (
-        scope == "global"
-    ):  # a dynamic division is printed as statements, which a declaration cannot hold
+    if scope == "global":
+        # A dynamic division is printed as statements, which a declaration cannot hold.
         data = named(f"{name}_address", T.Bind(data))
     scope = "local" if scope == "warp" else scope  # a lane reaches only its own part
     return named(name, T.decl_buffer((count,), dtype, data=data, scope=scope))

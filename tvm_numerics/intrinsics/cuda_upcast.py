@@ -7,7 +7,7 @@ from math import ceil, floor, log2
 import numpy as np
 from tvm.script.ir_builder import tirx as T
 
-from ..descriptions.dtypes import ELEMENT_TYPES
+from ..descriptions.dtypes import ELEMENT_TYPES, FLOAT16_BIAS
 from ..descriptions.formats import E2M1, E4M3, E8M0, SCALE_BIAS, Kind, MxFormat
 from ..expressions import cuda_decode
 from ..expressions.cuda_decode import ptx
@@ -16,7 +16,7 @@ from .intrinsic import Parameter
 from .upcast import RegisterUpcast
 
 MODEST_SCALES = 128  # every block of mxfp4 whose values stay below 8 has a smaller scale byte
-_FLOAT16_BIAS, _FLOAT16_MAX = 15, 65504
+_FLOAT16_MAX = 65504
 
 
 def modest_scales(fmt: MxFormat, dtype: str) -> range | None:
@@ -26,7 +26,7 @@ def modest_scales(fmt: MxFormat, dtype: str) -> range | None:
         return None
     if dtype == "float16":
         largest = np.abs(element.values[np.isfinite(element.values)]).max()
-        lowest = max(1 - _FLOAT16_BIAS, log2(2**-24 / element.magnitudes[1]))
+        lowest = max(1 - FLOAT16_BIAS, log2(2**-24 / element.magnitudes[1]))
         highest = log2(_FLOAT16_MAX / largest)
         return range(SCALE_BIAS + ceil(lowest), SCALE_BIAS + floor(highest) + 1)
     takes_two = element.kind is Kind.FLOAT and element.first_nan is None
@@ -110,7 +110,7 @@ class CudaUpcast(RegisterUpcast):
 
     def _float16_pair(self, scale: Expr) -> Expr:
         if self.modest:
-            return (scale - u32(SCALE_BIAS - _FLOAT16_BIAS)) * cuda_decode.twice(1 << 10)
+            return (scale - u32(SCALE_BIAS - FLOAT16_BIAS)) * cuda_decode.twice(1 << 10)
         doubled = scale.astype("uint32") * u32(0x101)
         return cuda_decode.to_float16(self.fmt.scale, doubled, self.has_fp8_cvt)[0]
 

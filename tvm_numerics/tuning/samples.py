@@ -14,9 +14,9 @@ from tvm import tirx
 from ..descriptions.formats import MxFormat
 from ..descriptions.repacking import REPACKED, SCALE_SHIFT
 from ..expressions.script import Expr, dtype_of, nodes_in, substitute, variables_in
-from ..schedules.cuda.repacked import with_repacked_weights
 from ..schedules.grouped import GroupedMatmul
 from ..schedules.problem import Declined, Matmul
+from ..schedules.repacked_analysis import with_repacked_weights
 
 _DISTINCT_VALUES = 1_000_003  # a prime, so that repeating them leaves no two rows alike
 _LOWEST_SCALE = 122  # over the largest element; then six in a row are finite as E4M3 too

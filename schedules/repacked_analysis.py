@@ -1,4 +1,4 @@
-"""Recognises repacked MXFP4. To the rules of other targets it is an ordinary expression."""
+"""Recognises repacked MXFP4. To a rule that does not ask, it is an ordinary expression."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,12 +8,12 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ...descriptions.repacking import HEADROOM, REPACKED, SLOTS, WORD_DTYPE
-from ...expressions.repacked import repacked_at
-from ...expressions.script import Expr, dtype_of, loads_in, substitute, u32, variables_in
-from ..mx_analysis import BYTE, SCALE, tabulate
-from ..problem import Axis, Matmul, Operand, Quantized, evaluate_at
-from ..sources import Source
+from ..descriptions.repacking import HEADROOM, REPACKED, SLOTS, WORD_DTYPE
+from ..expressions.repacked import repacked_at
+from ..expressions.script import Expr, dtype_of, loads_in, substitute, u32, variables_in
+from .mx_analysis import BYTE, SCALE, tabulate
+from .problem import Axis, Matmul, Operand, Quantized, evaluate_at
+from .sources import Source
 
 
 def with_repacked_weights(matmul: Matmul) -> Matmul:
