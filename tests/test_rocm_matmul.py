@@ -10,6 +10,8 @@ from mx_support import FORMATS, block_size, code_bytes, small_weights, tensor_sc
 from rocm_support import CHIPS, HALVES, linked, rocm, scratch_bytes
 from support import SM80, mx_values, poisoned, random_decisions, small_integers, with_decisions
 from test_cuda_matmul import dense_func, extent
+from test_grouped import product as grouped_product
+from test_grouped import weights_of
 from tvm import te
 
 import tvm_numerics as tn
@@ -103,6 +105,25 @@ def test_dynamic_rows():
         np.testing.assert_array_equal(c, due)
 
 
+@pytest.mark.parametrize(
+    ("experts", "m", "weight"), [(3, 9, "mxfp4"), (70, 40, None), (4, 150, "mxfp4"), (5, "m", None)]
+)
+def test_experts(experts, m, weight):
+    """70 experts are more than a wavefront has lanes."""
+    random, rows = np.random.default_rng(experts), 37 if m == "m" else m
+    func = tn.grouped_matmul(experts, m, 44, 96, weight=weight, out_dtype="float32")
+    counts = random.multinomial(rows, random.dirichlet(np.full(experts, 0.3))).astype("int32")
+    a = small_integers(random, (rows, 96), "bfloat16")
+    arrays, w = weights_of(random, (experts, 44, 96), weight)
+    func = func if m == "m" else sampled(func, rocm(), random)
+    check(func, rocm(), [a, *arrays, counts], grouped_product(a, w, counts))
+
+
+def test_experts_link_without_scratch_memory():
+    assembly = linked(tn.grouped_matmul(128, 64, 5760, 2880, weight="mxfp4"), rocm())
+    assert scratch_bytes(assembly.inspect_source("asm")) == [0]
+
+
 def test_an_epilogue_and_a_dynamic_k():
     random, k = np.random.default_rng(0), te.var("k")
     a, w, bias = (te.placeholder(shape, "bfloat16") for shape in ((40, k), (56, k), (56,)))
@@ -169,14 +190,13 @@ def test_the_tuning_space_fits_the_chip():
         (tn.matmul(64, 64, 64, "int8"), "gfx942", "no rule multiplies int8 on gfx942"),
         (tn.matmul(64, 64, 64, "float32"), "gfx942", "no rule multiplies float32 on gfx942"),
         (tn.matmul(64, 64, 64, weight="mxfp4_repacked_v1"), "gfx942", "only CUDA .* repacked"),
-        (tn.grouped_matmul(2, 64, 64, 64), "gfx942", "only CUDA .* grouped"),
     ],
 )
 def test_what_the_rules_decline(func, chip, reason):
     assert re.search(reason, tn.explain(func, rocm(chip)).reason)
 
 
-def test_the_general_schedule_takes_grouped_and_repacked_weights():
+def test_the_general_schedule_takes_repacked_experts():
     random, counts = np.random.default_rng(0), np.int32([2, 3])
     codes, scales, w = small_weights(random, "mxfp4", (2, 12, 64))
     a, c = small_integers(random, (5, 64), "bfloat16"), poisoned((5, 12), "float32")

@@ -32,8 +32,11 @@ def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, warp_lane
     with each_lane(lanes) as lane:
         first_expert = lane % warp_lanes * each
         with unrolled("own", each) as own:
-            count = rows.counts[tirx.min(first_expert + own, rows.experts - 1)].astype(dtype)
-            count = tirx.Select(first_expert + own < rows.experts - 1, count, total)
+            # Not a Select, of which LLVM evaluates both sides: spare lanes have no count to read.
+            has_count = first_expert + own < rows.experts - 1
+            count = tirx.if_then_else(
+                has_count, rows.counts[first_expert + own].astype(dtype), total
+            )
             store(asked[own], tirx.min(tirx.max(count, zero), total))
 
         def tiles_of(own: Expr) -> Expr:

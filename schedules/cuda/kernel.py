@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Protocol
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from ...descriptions.cuda_chips import WARP_LANES
 from ...expressions.script import Buffer, Expr, named, unrolled, when, with_emitted_body
 from ...intrinsics.intrinsic import tensorize_placed
 from ...intrinsics.mma import Fill
@@ -187,7 +186,7 @@ class Kernel(ABC):
         plan = self.plan
         if rows := plan.grouped_rows:
             height, tile = rows_in_use(rows, plan.block_b), self._first_job // plan.grid[1]
-            self._group = find_group(rows, height, tile, plan.tile.lanes, WARP_LANES)
+            self._group = find_group(rows, height, tile, plan.tile.lanes, plan.chip.warp_lanes)
             launch.enter_context(when(self._group.end > 0))
 
     def _prefetch(self, panels: Sequence[Panel], warp: Expr) -> None:

@@ -54,9 +54,8 @@ class CudaRule(Rule):
             matmul = matmul.swapped()
         self.oriented = matmul
         self.is_repacked = matmul.a.quantized is not None and matmul.a.quantized.fmt is REPACKED
-        needs_cuda = self.is_repacked or isinstance(matmul, GroupedMatmul)
-        if needs_cuda and not isinstance(chip, CudaChip):
-            raise Declined("only CUDA has kernels for grouped matmuls and repacked weights")
+        if self.is_repacked and not isinstance(chip, CudaChip):
+            raise Declined("only CUDA has kernels for repacked weights")
         self.sources_a = (repacked_sources if self.is_repacked else sources_of)(
             "a", matmul.a, matmul
         )

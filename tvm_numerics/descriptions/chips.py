@@ -15,6 +15,7 @@ class Chip:
     shared_kib_per_block: int
     multiprocessors: int
     registers: int  # 32-bit ones, of a multiprocessor
+    warp_lanes: int
     most_warps: int  # that a rule puts in one block
     reserved_shared_bytes: int = 0  # by the system, for each block
 

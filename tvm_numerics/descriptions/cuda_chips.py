@@ -13,6 +13,7 @@ class CudaChip(Chip):
     """Its features follow from its number."""
 
     sm: int
+    warp_lanes: int = WARP_LANES
 
 
 def _chip(sm: int, shared_kib_per_block: int, multiprocessors: int) -> CudaChip:

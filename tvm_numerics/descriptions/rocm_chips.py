@@ -14,6 +14,7 @@ class RocmChip(Chip):
 
     shared_kib_per_block: int = 64
     registers: int = 4 * 512 * WAVEFRONT_LANES  # on each of four SIMDs, 512 for every lane
+    warp_lanes: int = WAVEFRONT_LANES
     most_warps: int = MOST_THREADS // WAVEFRONT_LANES
 
     has_scaled_cvt: bool = False  # from the OCP's 4-bit and 8-bit floats, times a power of two
