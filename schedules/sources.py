@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import tvm
@@ -45,9 +46,14 @@ class Source:
         layout = transposed, min(alignment, _WIDEST_VECTOR), alignment == _SECTOR_BYTES
         return cls(name, value, rows, columns, k_per_column, *layout)
 
+    @cached_property
+    def dtype(self) -> str:
+        """The type of its elements. Ranking a rule's candidates asks thousands of times."""
+        return dtype_of(self.value)
+
     def ends_at_multiple_of(self, size: int) -> bool:
         """Whether an aligned run of so many bytes that starts in its buffer also ends there."""
-        total = prod(self.value.source.shape) * item_bytes(dtype_of(self.value))
+        total = prod(self.value.source.shape) * item_bytes(self.dtype)
         return bool(tvm.sym.Analyzer().can_prove(total % size == 0))
 
 

@@ -7,11 +7,7 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from ...expressions.script import (
-    Expr,
-    dtype_of,
-    item_bytes,
-)
+from ...expressions.script import Expr, item_bytes
 from ..problem import evaluate_at, flat_offset
 from ..sources import Source
 from ..tiles import ceil_div, rows_in_use
@@ -62,7 +58,7 @@ class Panel:
     @property
     def dtype(self) -> str:
         """The type of the tile's elements."""
-        return dtype_of(self.source.value)
+        return self.source.dtype
 
     @property
     def element_bytes(self) -> int:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tvm import tirx
-from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.chips import Chip
 from ...descriptions.mma import MmaTile
-from ...expressions.script import Expr, named
+from ...expressions.script import Expr, computed_once
 from ..grouped_rows import GroupedRows
 from ..problem import Axis, Matmul
 from ..tiles import count_tiles, is_inside, rows_in_use
@@ -163,5 +162,5 @@ def _divide(amount: Expr, unit: Expr) -> tuple[Expr, Expr]:
     """Quotient and remainder. A run-time division is slow, so it is done once."""
     if isinstance(unit, int):
         return amount // unit, amount % unit
-    quotient = named("quotient", T.Bind(tirx.truncdiv(amount, unit)))
-    return quotient, named("remainder", T.Bind(amount - quotient * unit))
+    quotient = computed_once("quotient", tirx.truncdiv(amount, unit))
+    return quotient, computed_once("remainder", amount - quotient * unit)

@@ -87,6 +87,13 @@ def scratch(name: str, count: int, dtype: str) -> Buffer:
     return named(name, T.alloc_buffer((count,), dtype, scope="local"))
 
 
+def computed_once(name: str, value: Expr) -> Expr:
+    """An integer as a variable. TVM would copy a plain binding's value into every use."""
+    held = scratch(f"{name}_held", 1, dtype_of(value))[0]
+    store(held, value)
+    return named(name, T.Bind(held))
+
+
 def alias(name: str, element: Expr, count: int, dtype: str = "uint32") -> Buffer:
     """The memory from `element` on, seen as `count` values of another type."""
     data, scope = tirx.address_of(element), element.source.scope()
