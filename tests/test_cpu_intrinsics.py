@@ -1,5 +1,7 @@
 """The llvm intrinsics, applied by sch.tensorize as a user would."""
 
+import platform
+
 import numpy as np
 import pytest
 import tvm
@@ -18,6 +20,9 @@ from tvm import te
 
 import tvm_numerics as tn
 
+# So that a machine with AVX-512 also runs the byte shuffles.
+WITHOUT_AVX512 = NATIVE | {"mattr": ["-avx512f"]} if platform.machine() == "x86_64" else NATIVE
+
 
 def tensorized_upcast(target, format, dtype):
     codes, scales = (te.placeholder(array.shape, "uint8") for array in every_pair(format))
@@ -30,7 +35,9 @@ def tensorized_upcast(target, format, dtype):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    ("target", "dtype"), [*((NATIVE, dtype) for dtype in FLOATS), ("llvm", "float32")], ids=str
+    ("target", "dtype"),
+    [*((NATIVE, dtype) for dtype in FLOATS), ("llvm", "float32"), (WITHOUT_AVX512, "float32")],
+    ids=str,
 )
 def test_upcast_of_every_pair(format, target, dtype):
     codes, scales = every_pair(format)
@@ -45,12 +52,12 @@ def test_upcast_of_every_pair(format, target, dtype):
     [
         ("x86_64-linux-gnu", "core2", ["pshufb"]),
         ("x86_64-linux-gnu", "haswell", ["vpshufb", "ymm", "vfmadd"]),
-        ("x86_64-linux-gnu", "skylake-avx512", ["vpshufb", "zmm", "vfmadd"]),
+        ("x86_64-linux-gnu", "skylake-avx512", ["vpermd", "vpsravd", "zmm", "vfmadd"]),
         ("aarch64-linux-gnu", "neoverse-n1", ["tbl", "fmla"]),
         ("arm64-apple-darwin", "apple-m1", ["tbl", "fmla"]),
     ],
 )
-def test_each_vector_unit_gets_its_byte_shuffle(triple, cpu, instructions):
+def test_each_vector_unit_gets_its_shuffle(triple, cpu, instructions):
     target = {"kind": "llvm", "mtriple": triple, "mcpu": cpu}
     compiled = tvm.compile(tn.matmul(1, 64, 256, weight="mxfp4"), target, tir_pipeline="numerics")
     assembly = compiled.mod.inspect_source("asm")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from mx_support import (
     FORMATS,
     NATIVE,
@@ -16,6 +17,7 @@ from mx_support import (
     small_weights,
     tensor_scale,
 )
+from random_workloads import Workload, example, function, sum_dtype
 from support import mx_values, poisoned, random_decisions, small_integers, with_decisions
 from tvm import te
 
@@ -73,7 +75,7 @@ def test_a_bare_llvm_target_warns_if_it_costs_much():
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-@pytest.mark.parametrize(("vector_bytes", "shuffles"), [(64, 2), (16, 1)], ids=["avx512", "neon"])
+@pytest.mark.parametrize(("vector_bytes", "shuffles"), [(64, 2), (16, 1)], ids=["wide", "neon"])
 def test_the_widths_of_other_vector_units(format, vector_bytes, shuffles):
     """LLVM splits vectors that are wider than this CPU's."""
     (rule, *_) = rules_for(tn.matmul(2, 37, 96, "float32", format), tvm.target.Target(NATIVE))
@@ -83,6 +85,7 @@ def test_the_widths_of_other_vector_units(format, vector_bytes, shuffles):
         name=f"test{vector_bytes}",
         bytes=vector_bytes,
         byte_shuffles=unit.byte_shuffles[:shuffles],
+        float_permute="",
     )
     random = np.random.default_rng(0)
     a, (codes, scales, w) = (
@@ -144,6 +147,26 @@ def test_transposes_batch_and_epilogue(spec, m):
     run_on_cpu(func, NATIVE, a, b, bias, found)
     offsets = bias if out.endswith("n") else bias[:, None]
     np.testing.assert_array_equal(found, np.maximum(np.einsum(spec, a, b) + offsets, 0))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_few_rows_times_weights_stored_along_n(seed):
+    """The last tile overlaps its neighbour, and the last steps of K go one by one."""
+    random = np.random.default_rng(seed)
+    dtype = ("float32", "bfloat16", "float16", "int8", "float64")[seed % 5]
+    m, n, k = map(int, random.integers([1, 17, 1], [6, (90, 700)[seed % 2], (40, 2500)[seed // 5]]))
+    stacked = ("", "AW", "experts")[seed % 3]
+    work = Workload(m, n, k, dtype, sum_dtype(dtype), None, "W", stacked, 3, "bias")
+    (rule, _) = rules_for(function(work), tvm.target.Target(NATIVE))
+    assert rule.name == "cpu_columns"
+    inputs, (expected,) = example(work, random)
+    found = poisoned(expected.shape, work.out_dtype)
+    kernel = tvm.compile(
+        with_decisions(rule, random_decisions(rule, random)), NATIVE, tir_pipeline="numerics"
+    )
+    tensors = [before_a_forbidden_page(x) for x in (*inputs, found)]
+    kernel(*tensors)
+    np.testing.assert_array_equal(tensors[-1].numpy(), expected)
 
 
 @pytest.mark.parametrize("decoded", ["float16", "bfloat16"])
@@ -210,9 +233,12 @@ def before_a_forbidden_page(array):
     memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
     guard = ctypes.c_void_p(memory.ctypes.data + size)
     assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    placed = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    placed[...] = array
-    return tvm.runtime.from_dlpack(placed)
+    placed = memory[size - array.nbytes : size]
+    placed[...] = array.ravel().view(np.uint8)
+    # numpy cannot hand over bfloat16, so the bytes go and are then given their type.
+    return tvm_ffi.from_dlpack(placed.view(f"u{array.itemsize}"))._create_view(
+        array.shape, array.dtype.name
+    )
 
 
 @pytest.mark.parametrize("m", [1, 45])

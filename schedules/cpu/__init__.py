@@ -1,5 +1,5 @@
 """Matmul rules for CPUs."""
 
-from .rules import FewRows, ManyRows
+from .rules import Columns, FewRows, ManyRows
 
-RULES = (FewRows, ManyRows)
+RULES = (FewRows, Columns, ManyRows)

@@ -87,10 +87,13 @@ class Reader:
 
     def prefetch(self, row: Expr, step: Step) -> None:
         """Ask for the cache line at which a step of a row starts."""
+        self.prefetch_at(row, step.chunk.first + step.offset, step.chunk)
+
+    def prefetch_at(self, row: Expr, k: Expr, chunk: Chunk) -> None:
+        """Ask for an element's cache line."""
         load = self.operand.quantized.codes if self.operand.quantized else self.operand.value
         if self.matmul.stride(load, self.operand.rows) is not None or self.operand.quantized:
-            position = step.chunk.first + step.offset
-            address = tirx.address_of(self._at(load, row, position, step.chunk))
+            address = tirx.address_of(self._at(load, row, k, chunk))
             read, keep_in_all_caches, data = 0, 3, 1
             T.evaluate(
                 tirx.call_intrin("void", "tirx.prefetch", address, read, keep_in_all_caches, data)
@@ -107,8 +110,7 @@ class Reader:
                 first, k = rows.first + number * tile, chunk.first + column
                 with T.If(tirx.all(number < rows.count // tile, column < chunk.depth)):
                     with T.Then(), T.vectorized(tile) as i:
-                        value = self._at(self.operand.value, first + i, k, chunk, inside=True)
-                        store(target(number, i, column), self._widened(value))
+                        store(target(number, i, column), self.element_inside(first + i, k, chunk))
                     with T.Else(), serial("i", tile) as i:
                         store(target(number, i, column), self._element_or_zero(first + i, k, chunk))
             return
@@ -117,6 +119,10 @@ class Reader:
                 values = self.read(rows.first + number * tile + row, step)
                 with T.vectorized(self.step) as i:
                     store(target(number, row, step.offset + i), values[i])
+
+    def element_inside(self, row: Expr, k: Expr, chunk: Chunk) -> Expr:
+        """An element of a row that exists. With no clamp on it, neighbours load as a vector."""
+        return self._widened(self._at(self.operand.value, row, k, chunk, inside=True))
 
     def _decode(self, upcast: LlvmUpcast, values: Buffer, row: Expr, step: Step) -> None:
         """Codes pass through registers, so that the intrinsic needs no particular layout."""

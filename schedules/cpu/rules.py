@@ -1,4 +1,4 @@
-"""The two CPU rules: one for a few rows, bound by decoding and memory, and one for many."""
+"""The CPU rules: two for a few rows, bound by decoding and memory, and one for many."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ..problem import Declined, Matmul, Operand
 from ..repacked_analysis import with_repacked_weights
 from ..rule import Decisions, Rule
 from .blocks import Blocking, ceil_div, cores_of
+from .columns import ColumnBlocks
 from .products import DotBlocks, OuterBlocks, lanes_for
 
 _SUM_DTYPES = {
@@ -25,6 +26,8 @@ _SUM_DTYPES = {
     **{dtype: dtype for dtype in ("float64", "int32", "int64")},
 }
 _DOT_TILE_A = 4
+_MOST_DOT_ROWS = 28  # with more, outer products won on AVX-512 for all their empty lanes
+_COLUMN_CHUNK = 2048  # it only bounds the copy of the few rows
 _WEIGHTS_WORTH_A_WARNING = 2**22
 
 
@@ -70,6 +73,12 @@ class CpuRule(Rule):
                 stacklevel=1,
             )
 
+    def _with_weights_as_b(self) -> Matmul:
+        """The matmul with b the operand to stream past a's rows, should those be few."""
+        matmul = self.matmul
+        is_fixed = self.is_grouped or matmul.b.quantized
+        return matmul if is_fixed or _length(matmul.b) >= _length(matmul.a) else matmul.swapped()
+
     def _register_fault(self, sums: int) -> str | None:
         if sums > self.unit.registers - 2:
             return f"{sums} accumulators leave none of {self.unit.registers} registers to load into"
@@ -83,19 +92,11 @@ class FewRows(CpuRule):
 
     def __init__(self, matmul: Matmul, target: Any) -> None:
         super().__init__(matmul, target)
-        oriented = self._streamed()
-        if oriented is None or _rows_that_meet(oriented) > self.few_rows:
+        self.few_rows = min(self.few_rows, _MOST_DOT_ROWS)
+        oriented = self._with_weights_as_b()
+        if _runs_along_rows(oriented) or _rows_that_meet(oriented) > self.few_rows:
             raise Declined(f"no operand of up to {self.few_rows} rows meets one that runs along K")
         self.oriented, self.rows = oriented, int(_rows_that_meet(oriented))
-
-    def _streamed(self) -> Matmul | None:
-        """The matmul with b the operand to stream along K past a's few rows, if there is one."""
-        matmul = self.matmul
-        if matmul.b.quantized:
-            return matmul
-        if not self.is_grouped and _length(matmul.b) < _length(matmul.a):
-            matmul = matmul.swapped()
-        return None if matmul.is_contiguous(matmul.b.value, matmul.b.rows) else matmul
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
@@ -112,7 +113,7 @@ class FewRows(CpuRule):
             "tile_a": tile_a,
             "tile_b": 3 if tile_a == 1 else 2 * self.unit.registers // 16,
             "block_b": 512,
-            "block_k": 8192 if self.rows == 1 else 1024,
+            "block_k": max(8192 >> (self.rows - 1).bit_length(), 1024),  # rows that fit the L1
             "prefetch": 1,
         }
 
@@ -133,6 +134,49 @@ class FewRows(CpuRule):
             decisions["tile_b"],
             self.unit,
             bool(decisions["prefetch"]),
+        ).emit()
+
+
+class Columns(CpuRule):
+    """As FewRows, for weights whose rows are neighbours in memory."""
+
+    name = "cpu_columns"
+
+    def __init__(self, matmul: Matmul, target: Any) -> None:
+        super().__init__(matmul, target)
+        self.oriented = self._with_weights_as_b()
+        self._width = (self.oriented.b.rows.size or 0) // self.lanes  # in vectors
+        is_wide = self._width and _runs_along_rows(self.oriented)
+        if not is_wide or _rows_that_meet(self.oriented) > self.few_rows:
+            raise Declined(f"no operand of up to {self.few_rows} rows meets one that runs across K")
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        return {
+            "vectors": tuple(count for count in (1, 2, 4) if count <= self._width),
+            "lines": (2, 4, 8, 16),
+            "block_b": (256, 512, 1024, 2048, 4096, 8192),
+        }
+
+    def default(self) -> Decisions:
+        return {
+            "vectors": min(self._width, 2),
+            "lines": self.unit.registers // 4,
+            "block_b": 4096,
+        }
+
+    def fault(self, decisions: Decisions) -> str | None:
+        return self._register_fault(decisions["vectors"] * (decisions["lines"] + 1))
+
+    def _emit(self, decisions: Decisions) -> None:
+        ColumnBlocks(
+            self.oriented,
+            self.dtype,
+            cores_of(self.target),
+            Blocking(self.few_rows, decisions["block_b"], _COLUMN_CHUNK),
+            1,
+            decisions["vectors"] * self.lanes,
+            self.unit,
+            decisions["lines"],
         ).emit()
 
 
@@ -195,6 +239,11 @@ class ManyRows(CpuRule):
 def _length(operand: Operand) -> float:
     """The most rows that an operand can have."""
     return float("inf") if operand.rows.bound is None else operand.rows.bound
+
+
+def _runs_along_rows(matmul: Matmul) -> bool:
+    """Whether neighbouring rows of `b` are neighbours in memory."""
+    return not matmul.b.quantized and matmul.is_contiguous(matmul.b.value, matmul.b.rows)
 
 
 def _rows_that_meet(matmul: Matmul) -> float:

@@ -16,6 +16,7 @@ from ..descriptions.formats import Kind, MxFormat
 from .llvm_vectors import bound, constant_table, converted, joined, picked, span, viewed_as
 from .script import Buffer, Expr
 
+_NIBBLES = 16  # the values of one
 _TABLE_BYTES = 16  # of a byte shuffle
 _HALF_EXPONENT_BITS, _HALF_MANTISSA_BITS, _HALF_NAN = 5, 10, 0x7E00
 
@@ -39,6 +40,8 @@ class BlockDecoder(ABC):
 
 def block_decoder(fmt: MxFormat, unit: VectorUnit) -> BlockDecoder:
     """The fastest decoder that the unit can run."""
+    if fmt.bits == 4 and unit.float_permute:
+        return _ByPermute(fmt, unit)
     fits_bfloat16 = not (fmt.table.view(np.uint32) & 0xFFFF).any()
     if fmt.bits == 4 and unit.byte_shuffles and fits_bfloat16:
         return _ByShuffle(fmt, unit)
@@ -47,6 +50,30 @@ def block_decoder(fmt: MxFormat, unit: VectorUnit) -> BlockDecoder:
     if fmt.codes_per_byte == 1 and unit.converts_float16 and _fits_float16(fmt):
         return _ThroughFloat16(fmt, unit)
     return _ByLookup(fmt, unit)
+
+
+class _ByPermute(BlockDecoder):
+    """A scale's 16 products fill one register, from which each code picks its own.
+
+    Neighbouring lanes shift their codes out of the two words of eight bytes, which a single load
+    repeats across the register.
+    """
+
+    @property
+    def order(self) -> Sequence[int]:
+        return np.arange(self.fmt.block_size).reshape(-1, 2, 8).swapaxes(1, 2).ravel().tolist()
+
+    @contextmanager
+    def values(self, codes: Buffer, scale: Expr) -> Iterator[Expr]:
+        with constant_table("products", self.fmt.table[:, :_NIBBLES, 0].astype("<f4")) as table:
+            products = bound("products", table[span(scale.astype("int32") * _NIBBLES, _NIBBLES)])
+            shifts = picked([tirx.Ramp(0, 4, _NIBBLES)], np.arange(_NIBBLES) // 2)
+            found = []
+            for first in range(0, self.fmt.block_bytes, 8):
+                words = viewed_as("int32", joined([codes[span(first, 8)]] * 8))
+                arguments = self.unit.float_permute, products, words >> shifts
+                found.append(tirx.call_llvm_pure_intrin(f"float32x{_NIBBLES}", *arguments))
+            yield joined(found)
 
 
 class _ByShuffle(BlockDecoder):
