@@ -3,12 +3,14 @@
 torch and onnx are imported where they are used, since most runs lack them.
 """
 
+import math
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import tvm
+from math_support import accuracy
 from model_support import (
     PIPELINES,
     PLACES,
@@ -141,6 +143,28 @@ def test_whole_powers_of_negative_numbers(place):
     assert "pow(" not in lower_to_functions(mod, SM90).script()
     expected = np.concatenate([x.astype(float) ** n for n in exponents])
     np.testing.assert_allclose(compile_model(mod, place)(x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("name", "oracle"),
+    [
+        ("exp", np.exp),
+        ("tanh", np.tanh),
+        ("sigmoid", lambda x: np.exp(-np.logaddexp(0, -x))),
+        ("erf", np.vectorize(math.erf)),
+    ],
+)
+def test_a_cpus_activations_need_no_library(name, oracle, dtype):
+    bits = np.random.default_rng(0).integers(0, 2**32, 50_000, np.uint32)
+    x = [*bits.view("float32"), *np.linspace(-110, 90, 50_000), 0, -0.0, np.inf, -np.inf, np.nan]
+    mod = function_of(getattr(op, name), ((len(x),), dtype))
+    assert f"T.{name}(" not in lower_to_functions(mod, "llvm").script()
+    with np.errstate(all="ignore"):
+        x = np.array(x).astype(dtype)
+        exact = oracle(x.astype(float))
+        errors = accuracy.ulp_errors(compile_model(mod, "cpu")(x), exact, dtype)
+    assert errors.max() <= (3 if dtype == "float32" else 1)
 
 
 def test_float32_is_not_rounded_unless_allowed():

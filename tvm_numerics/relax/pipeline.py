@@ -14,6 +14,7 @@ from ..intrinsics.fragments import PIPELINE_GUARD
 from ..schedules.problem import ALLOW_TF32
 from ..targets import as_target
 from .attention import split_attention
+from .cpu_math import with_vector_math
 from .matmuls import legalize_operators
 from .powers import expand_powers
 from .reshapes import unflatten_matmuls
@@ -42,10 +43,11 @@ def lower_to_functions(mod: Any, target: Any) -> Any:
     ]
     with target:
         lowered = tvm.transform.Sequential(passes)(mod)
-    if mod.attrs.get(ALLOW_TF32):
-        for name, func in lowered.functions_items():
-            if isinstance(func, tirx.PrimFunc):
-                lowered[name] = func.with_attr(ALLOW_TF32, True)
+    for name, func in lowered.functions_items():
+        if isinstance(func, tirx.PrimFunc):
+            if target.kind.name == "llvm" and name.name_hint not in mod:  # not a user's own
+                func = with_vector_math(func)
+            lowered[name] = func.with_attr(ALLOW_TF32, True) if mod.attrs.get(ALLOW_TF32) else func
     return lowered
 
 

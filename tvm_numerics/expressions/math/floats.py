@@ -32,6 +32,7 @@ _ATAN = (
     *(-0.075519934, 0.043209426, -0.01636652, 0.0029203598),
 )
 _LN2_HEAD = 0.693359375  # so short that its product with an exponent is exact
+_EXP_UNDERFLOW, _EXP_OVERFLOW = -104.0, 89.0  # past these, exp is 0 and infinity
 _ROUNDER = 1.5 * 2**MANTISSA_BITS  # a sum with it has a last place of 1
 _TINY_DIVISOR, _LIFT = 2.0**-102, 48  # only below it can a remainder be subnormal
 _NEGLIGIBLE_BITS = bits_of(2.0**-25)  # below it, x^2 / 2 is lost beside x
@@ -64,12 +65,36 @@ def erf(m: Machine, x: Expr) -> Expr:
     return m.select(size >= _ERF_SPLIT, m.with_sign(1.0 - tail, x), near)
 
 
-def expm1(m: Machine, x: Expr) -> Expr:
-    bounded = m.bounded(x, -20.0, 89.0)  # -1 below, and infinity above
-    whole = nearest_integer(m, bounded, 1 / math.log(2))
+def exp(m: Machine, x: Expr) -> Expr:
+    # Masked scores skip the arithmetic, since a CPU can be slow to underflow.
+    is_zero = x < _EXP_UNDERFLOW
+    whole, part = _split_exp(m, m.bounded(m.select(is_zero, 0.0, x), _EXP_UNDERFLOW, _EXP_OVERFLOW))
+    half = m.let(whole >> 1)  # 2^whole itself may be no float32
+    result = m.select(is_zero, 0.0, m.scaled(m.scaled(m.let(part + 1.0), half), whole - half))
+    return m.select(m.magnitude(x) > INFINITY_BITS, x, result)
+
+
+def sigmoid(m: Machine, x: Expr) -> Expr:
+    small = exp(m, m.let(-tirx.abs(x)))
+    return m.divide(m.select(m.bits(x) < 0, small, 1.0), m.let(small + 1.0))
+
+
+def tanh(m: Machine, x: Expr) -> Expr:
+    grown = expm1(m, m.let(m.bounded(tirx.abs(x), 0.0, 10.0) * 2.0))  # the result is 1 above
+    result = m.with_sign(m.divide(grown, m.let(grown + 2.0)), x)
+    return m.select(_is_own_value(m, x, INFINITY_BITS), x, result)
+
+
+def _split_exp(m: Machine, x: Expr) -> tuple[Expr, Expr]:
+    """`whole` and `part`, where exp(x) = 2^whole (1 + part)."""
+    whole = nearest_integer(m, x, 1 / math.log(2))
     count = m.let(m.cast(whole, "float32"))
-    rest = m.fma(count, _LN2_HEAD - math.log(2), m.fma(count, -_LN2_HEAD, bounded))
-    part = m.fma(m.let(rest * rest), m.polynomial(rest, _EXPM1), rest)
+    rest = m.fma(count, _LN2_HEAD - math.log(2), m.fma(count, -_LN2_HEAD, x))
+    return whole, m.fma(m.let(rest * rest), m.polynomial(rest, _EXPM1), rest)
+
+
+def expm1(m: Machine, x: Expr) -> Expr:
+    whole, part = _split_exp(m, m.bounded(x, -20.0, _EXP_OVERFLOW))  # the result is -1 below
     # Half the result first, as 2^128 is no float32.
     half = m.let(m.from_bits(whole + (EXPONENT_BIAS - 1) << MANTISSA_BITS))
     result = m.fma(half, part, m.let(half - 0.5)) * 2.0
