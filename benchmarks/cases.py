@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import tvm
 from tvm import te
@@ -72,6 +73,11 @@ class Case:
         sums = te.compute((*batch, self.m, self.n), total)
         c = te.compute(sums.shape, lambda *indices: sums[indices].astype(self.out_dtype))
         return te.create_prim_func([a, w, c])
+
+
+def by_layer(cases: list[Case]) -> list[list[Case]]:
+    """Runs of cases that differ only in M."""
+    return [list(group) for _, group in groupby(cases, lambda case: replace(case, m=0))]
 
 
 def _on_layers(

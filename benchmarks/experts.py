@@ -17,12 +17,11 @@ from tempfile import TemporaryDirectory
 
 import torch
 import tvm
-from cases import CHOSEN, GROUPED, Case
+from cases import CHOSEN, GROUPED, Case, by_layer
 from harness import Contender, close_to, race
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
 from kernels import OURS, OURS_REPACKED, build
-from matmul import by_layer
 from peers import Weights, humming_layer, random_values, repacked
 
 ROUTINGS = 8

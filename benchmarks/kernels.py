@@ -12,7 +12,7 @@ from tvm.script import tirx as T
 from tvm_numerics.schedules.selection import rules_for
 
 OURS, MMA_SYNC, STOCK, READ_ONLY = "tvm-numerics", "ours, mma.sync only", "stock TVM", "read only"
-OURS_REPACKED = "ours, repacked"
+OURS_REPACKED, HUMMING, CUBLAS = "ours, repacked", "Humming", "cuBLAS"
 READING_WARPS = 132 * 32  # half of what an H100 holds, which leaves room for the next launch
 
 

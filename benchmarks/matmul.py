@@ -9,26 +9,20 @@ import argparse
 import json
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
-from itertools import groupby, product
+from dataclasses import asdict
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 
 import torch
 import tvm
-from cases import SUITES, UNTUNED_ROWS, Case
+from cases import SUITES, Case, by_layer
 from harness import Result, race
-from kernels import OURS, OURS_REPACKED, READ_ONLY, build, contenders_for
-from peers import CUBLAS, HUMMING, Problem, Weights, fill_humming_cache
+from kernels import CUBLAS, HUMMING, build, contenders_for
+from peers import Problem, Weights, fill_humming_cache
+from tables import Report
 from tqdm import tqdm
-
-Results = dict[Case, dict[str, Result]]
-
-
-def by_layer(cases: list[Case]) -> list[list[Case]]:
-    return [list(group) for _, group in groupby(cases, lambda case: replace(case, m=0))]
 
 
 def has_humming(case: Case) -> bool:
@@ -68,50 +62,6 @@ def measure(
             yield case, result
 
 
-def report(suite: str, results: Results) -> None:
-    names = list(dict.fromkeys(name for result in results.values() for name in result))
-    rival = next(name for name in (HUMMING, READ_ONLY, CUBLAS) if name in names)
-    print(f"\n### {suite}\n\n| dtype | N x K | M | {' | '.join(names)} | speed against {rival} |")
-    print("| --- " * (len(names) + 4) + "|")
-    ours = [name for name in (OURS, OURS_REPACKED) if name in names]
-    speeds: dict[tuple[str, int], list[float]] = {}
-    for case, result in results.items():
-        times = " | ".join(f"{result[n].microseconds:.1f}" if n in result else "" for n in names)
-        for name in ours:
-            speed = result[rival].microseconds / result[name].microseconds
-            speeds.setdefault((name, case.m), []).append(speed)
-        shown = ", ".join(f"{speeds[name, case.m][-1]:.2f}" for name in ours)
-        print(f"| {case.dtype} | {case.n} x {case.k} | {case.m} | {times} | {shown} |")
-    for name in ours:
-        means = (f"{geometric_mean(x):.2f} at M = {m}" for (n, m), x in speeds.items() if n == name)
-        print(f"\nGeometric mean speed of {name} against {rival}: {', '.join(means)}.\n")
-    for name in names:
-        own = [result[name] for result in results.values() if name in result]
-        host, error = geometric_mean(r.host_microseconds for r in own), max(r.error for r in own)
-        print(
-            f"- {name}: an eager call takes the host {host:.0f} us; worst error {error:.1e}",
-            flush=True,
-        )
-
-
-def report_by_layer(suite: str, results: Results) -> None:
-    """Ours / the peer, which is Humming for MX weights and cuBLAS for others."""
-    print(f"\n### {suite}\n\n| Work | N x K | {' | '.join(f'M = {m}' for m in UNTUNED_ROWS)} |")
-    print("| --- " * (len(UNTUNED_ROWS) + 2) + "|")
-    times = {
-        case: [result[name].microseconds for name in (OURS, HUMMING if case.weight else CUBLAS)]
-        for case, result in results.items()
-    }
-    speeds = {case: peer / ours for case, (ours, peer) in times.items()}
-    for layer in by_layer(list(results)):
-        cells = ("{:.1f} / {:.1f}".format(*times[case]) for case in layer)
-        print(f"| {layer[0].work} | {layer[0].n} x {layer[0].k} | {' | '.join(cells)} |")
-    means = (geometric_mean(x for c, x in speeds.items() if c.m == m) for m in UNTUNED_ROWS)
-    print(f"| **mean speed** | | {' | '.join(f'**{mean:.2f}**' for mean in means)} |\n")
-    for case in sorted(speeds, key=speeds.get)[:3]:
-        print(f"- {case.work}, {case.m} x {case.n} x {case.k}: {speeds[case]:.2f}", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"some of {', '.join(SUITES)}")
@@ -122,16 +72,15 @@ def main() -> None:
     suites = {name: SUITES[name] for name in options.suites or SUITES}
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, TVM {tvm.__version__}")
-    figures = []
+    results = {}
     with TemporaryDirectory() as folder:
         for suite, cases in suites.items():
-            results: Results = {}
             for case, result in measure(cases, prepare(cases, folder)):
-                results[case] = result
-                figures.append(asdict(case) | {name: asdict(r) for name, r in result.items()})
+                results[case] = {name: asdict(one) for name, one in result.items()}
                 if options.json:
+                    figures = [asdict(one) | own for one, own in results.items()]
                     options.json.write_text(json.dumps(figures, indent=1))
-            (report_by_layer if suite == "wide" else report)(suite, results)
+            print(Report(suite, results), flush=True)
 
 
 if __name__ == "__main__":

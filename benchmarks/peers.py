@@ -18,7 +18,6 @@ from kernels import OURS_REPACKED, READ_ONLY, READING_WARPS
 
 import tvm_numerics as tn
 
-HUMMING, CUBLAS = "Humming", "cuBLAS"
 # Each format's element type, in ml_dtypes and in Humming.
 ELEMENTS = {
     "mxfp4": ("float4_e2m1fn", "float4e2m1"),

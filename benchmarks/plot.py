@@ -4,19 +4,19 @@ python benchmarks/plot.py results.json docs/mxfp4.png
 """
 
 import argparse
-import json
 from pathlib import Path
 from statistics import geometric_mean
 
-from cases import LAYERS, ROWS
+from cases import LAYERS, ROWS, SUITES
+from kernels import HUMMING, OURS, OURS_REPACKED
 from matplotlib import pyplot
+from tables import Results, load
 
 
-def draw(axes, results: list[dict], contender: str, title: str) -> None:
+def draw(axes, results: Results, contender: str, title: str) -> None:
     speeds = {
-        (r["n"], r["k"], r["m"]): r["Humming"]["microseconds"] / r[contender]["microseconds"]
-        for r in results
-        if "ours, repacked" in r
+        (c.n, c.k, c.m): results[c][HUMMING]["microseconds"] / results[c][contender]["microseconds"]
+        for c in SUITES["mxfp4"]
     }
     labels = list(map(str, ROWS))
     for n, k in LAYERS:
@@ -32,12 +32,12 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
-    results = json.loads(options.results.read_text())
+    results = load(options.results)
     figure, (left, right) = pyplot.subplots(
         ncols=2, sharey=True, figsize=(11, 4.5), layout="constrained"
     )
-    draw(left, results, "tvm-numerics", "MXFP4 x bfloat16, checkpoint bytes")
-    draw(right, results, "ours, repacked", "repacked")
+    draw(left, results, OURS, "MXFP4 x bfloat16, checkpoint bytes")
+    draw(right, results, OURS_REPACKED, "repacked")
     left.set(ylabel="speed against Humming")
     left.legend(title="N x K", ncols=2, fontsize="small")
     figure.savefig(options.picture, dpi=100)

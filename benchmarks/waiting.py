@@ -21,6 +21,7 @@ import gguf
 import numpy as np
 import safetensors.numpy
 import tvm
+from tables import table
 
 import tvm_numerics as tn
 from tvm_numerics.nvrtc_header import COMPILE_CALLBACK
@@ -67,11 +68,6 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 def each_in_a_new_process(jobs: Sequence[Callable[[], float]], workers: int) -> list[float]:
     with get_context("fork").Pool(workers, maxtasksperchild=1) as pool:
         return [result.get() for result in [pool.apply_async(job) for job in jobs]]
-
-
-def table(head: Sequence[object], rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    for cells in (head, ["---"] * len(head), *rows):
-        yield "| " + " | ".join(map(str, cells)) + " |"
 
 
 def compile_seconds(kind: str, weight: str | None, m: int | str) -> float:
@@ -162,7 +158,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=max((os.cpu_count() or 1) * 3 // 4, 1))
     arguments = parser.parse_args()
     for name in arguments.only:
-        print(*suites[name](arguments.workers), "", sep="\n", flush=True)
+        print(*suites[name](arguments.workers), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
