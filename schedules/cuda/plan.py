@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tvm import tirx
+from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.chips import Chip
 from ...descriptions.mma import MmaTile
-from ...expressions.script import Expr, computed_once
+from ...expressions.script import Expr, computed_once, named
 from ..grouped_rows import GroupedRows
 from ..problem import Axis, Matmul
 from ..tiles import count_tiles, is_inside, rows_in_use
@@ -147,20 +148,24 @@ def locate(plan: Plan, number: Expr, warp: Expr, rank: Expr, group: Group | None
 
 def _rasterize(tile: Expr, count_a: Expr, count_b: Expr, group: int) -> tuple[Expr, Expr, Expr]:
     """The batch and the tiles of A and B of the n-th job: groups of A tiles sweep along B."""
-    batch, tile = _divide(tile, count_a * count_b)
+    is_static = isinstance(count_a, int) and isinstance(count_b, int)
+
+    def bound(name: str, value: Expr) -> Expr:
+        """Copied into every address, a dynamic grid's divisions take TVM seconds to simplify."""
+        return named(name, T.Bind(value)) if is_static else computed_once(name, value)
+
+    def divide(amount: Expr, unit: Expr) -> tuple[Expr, Expr]:
+        if isinstance(unit, int):
+            return amount // unit, amount % unit
+        quotient = bound("quotient", tirx.truncdiv(amount, unit))
+        return quotient, bound("remainder", amount - quotient * unit)
+
+    batch, tile = divide(tile, count_a * count_b)
     if isinstance(count_b, int) and count_b == 1:
         return batch, tile, 0
-    number, within = _divide(tile, group * count_b)
+    number, within = divide(tile, group * count_b)
     first, size = number * group, group
     if not isinstance(count_a, int) or count_a % size:
         size = tirx.min(count_a - first, size)
-    tile_b, in_group = _divide(within, size)
+    tile_b, in_group = divide(within, size)
     return batch, first + in_group, tile_b
-
-
-def _divide(amount: Expr, unit: Expr) -> tuple[Expr, Expr]:
-    """Quotient and remainder. A run-time division is slow, so it is done once."""
-    if isinstance(unit, int):
-        return amount // unit, amount % unit
-    quotient = computed_once("quotient", tirx.truncdiv(amount, unit))
-    return quotient, computed_once("remainder", amount - quotient * unit)
