@@ -10,6 +10,7 @@ import time
 import tracemalloc
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import ceil
 from pathlib import Path
 from statistics import median
@@ -17,6 +18,7 @@ from statistics import median
 import gguf
 import numpy as np
 import tvm
+from cases import Case
 from ggml_matmul import Ggml
 
 import tvm_numerics as tn
@@ -31,11 +33,9 @@ EXACT, ROUNDS_ACTIVATIONS = 1e-5, 2e-2  # llama.cpp quantises activations to 8 b
 Call = Callable[[], object]
 
 
-def ours(a: np.ndarray, weights: Sequence[np.ndarray], format: str | None, target: object) -> list:
-    n, k = len(weights[0]), a.shape[1]
-    func = tn.matmul(len(a), n, k, "float32", format)
-    compiled = tvm.compile(func, target, tir_pipeline="numerics")
-    rows, out = tvm.runtime.tensor(a), tvm.runtime.empty((len(a), n), "float32")
+def ours(case: Case, a: np.ndarray, weights: Sequence[np.ndarray], target: object = None) -> list:
+    compiled = tvm.compile(case.func(), target or tn.native_target(), tir_pipeline="numerics")
+    rows, out = tvm.runtime.tensor(a), tvm.runtime.empty((case.m, case.n), "float32")
     result = np.from_dlpack(out)
 
     def one_copy() -> Call:
@@ -71,13 +71,17 @@ def time_matmuls(m: int, format: str, x: np.ndarray, ggml: Ggml | None, in_full:
     a = np.random.default_rng(1).standard_normal((m, x.shape[1]), np.float32)
     q = tn.mx.quantize(x, format)
     w = q.dequantize()
-    contenders = {"ours": ours(a, q.arrays, format, tn.native_target())}
+    case, dense = Case(m, *x.shape, "float32", format), Case(m, *x.shape, "float32")
+    contenders = {"ours": ours(case, a, q.arrays)}
     if in_full:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that this target is slow
-            contenders['ours, bare "llvm"'] = ours(a, q.arrays, format, "llvm")
-        contenders["ours, float32 weights"] = ours(a, [w], None, tn.native_target())
+            contenders['ours, bare "llvm"'] = ours(case, a, q.arrays, "llvm")
+        contenders["ours, float32 weights"] = ours(dense, a, [w])
         contenders["numpy, float32 weights"] = [lambda: a @ w.T]
+        across = np.ascontiguousarray(w.T)
+        contenders["ours, float32 [K, N]"] = ours(replace(dense, transposed="W"), a, [across])
+        contenders["numpy, float32 [K, N]"] = [lambda: a @ across]
         contenders["dequantize, then numpy"] = [lambda: a @ q.dequantize().T]
     if in_full and ggml:
         for name, memory in (("llama.cpp", ggml.plain), ("llama.cpp, repacked", ggml.repacking())):

@@ -26,6 +26,7 @@ class ColumnBlocks(Blocks):
 
     unit: VectorUnit
     lines: int
+    prefetch: bool
 
     @cached_property
     def _weights(self) -> Reader:
@@ -72,9 +73,10 @@ class ColumnBlocks(Blocks):
             held = registers("held", (lines, tile_b), self.dtype)
             with unrolled("line", lines) as line:
                 at = chunk.first + k + line
-                ahead = tirx.min(at + lines, self.matmul.k.extent - 1)
-                with unrolled("part", ceil_div(tile_b, per_line)) as part:
-                    weights.prefetch_at(first + part * per_line, ahead, chunk)
+                if self.prefetch:
+                    ahead = tirx.min(at + lines, self.matmul.k.extent - 1)
+                    with unrolled("part", ceil_div(tile_b, per_line)) as part:
+                        weights.prefetch_at(first + part * per_line, ahead, chunk)
                 with T.vectorized(tile_b) as lane:
                     store(held[line, lane], weights.element_inside(first + lane, at, chunk))
             with serial("row", a.count) as i, unrolled("line", lines) as line:

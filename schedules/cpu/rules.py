@@ -155,13 +155,16 @@ class Columns(CpuRule):
             "vectors": tuple(count for count in (1, 2, 4) if count <= self._width),
             "lines": (2, 4, 8, 16),
             "block_b": (256, 512, 1024, 2048, 4096, 8192),
+            "prefetch": (0, 1),
         }
 
     def default(self) -> Decisions:
         return {
             "vectors": min(self._width, 2),
             "lines": self.unit.registers // 4,
-            "block_b": 4096,
+            "block_b": 8192,
+            # With one row, the loads themselves run far enough ahead.
+            "prefetch": int(_rows_that_meet(self.oriented) > 1),
         }
 
     def fault(self, decisions: Decisions) -> str | None:
@@ -177,6 +180,7 @@ class Columns(CpuRule):
             decisions["vectors"] * self.lanes,
             self.unit,
             decisions["lines"],
+            bool(decisions["prefetch"]),
         ).emit()
 
 
