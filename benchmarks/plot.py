@@ -10,14 +10,11 @@ from statistics import geometric_mean
 from cases import LAYERS, ROWS, SUITES
 from kernels import HUMMING, OURS, OURS_REPACKED
 from matplotlib import pyplot
-from tables import Results, load
+from tables import Results, load, speed
 
 
 def draw(axes, results: Results, contender: str, title: str) -> None:
-    speeds = {
-        (c.n, c.k, c.m): results[c][HUMMING]["microseconds"] / results[c][contender]["microseconds"]
-        for c in SUITES["mxfp4"]
-    }
+    speeds = {(c.n, c.k, c.m): speed(results, c, contender, HUMMING) for c in SUITES["mxfp4"]}
     labels = list(map(str, ROWS))
     for n, k in LAYERS:
         axes.plot(labels, [speeds[n, k, m] for m in ROWS], ".-", alpha=0.6, label=f"{n} x {k}")

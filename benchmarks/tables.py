@@ -35,6 +35,10 @@ def load(path: Path) -> Results:
     return {Case(*map(entry.pop, names)): entry for entry in json.loads(path.read_text())}
 
 
+def speed(results: Results, case: Case, name: str, peer: str) -> float:
+    return results[case][peer]["microseconds"] / results[case][name]["microseconds"]
+
+
 def table(head: Sequence[object], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     for cells in (head, ["---"] * len(head), *rows):
         yield "| " + " | ".join(map(str, cells)) + " |"
@@ -116,8 +120,7 @@ class Report:
         return f"{result['microseconds']:.1f}" if result else ""
 
     def _speed(self, case: Case, name: str, peer: str | None = None) -> float:
-        result = self.results[case]
-        return result[peer or self._peer(case)]["microseconds"] / result[name]["microseconds"]
+        return speed(self.results, case, name, peer or self._peer(case))
 
     def _mean(self, cases: Iterable[Case], name: str, peer: str | None = None) -> str:
         return f"{geometric_mean(self._speed(case, name, peer) for case in cases):.2f}"

@@ -131,6 +131,10 @@ class Matmul:
         stride = self.stride(access, axis)
         return isinstance(stride, tirx.IntImm) and int(stride) == 1
 
+    def runs_along_rows(self, operand: Operand) -> bool:
+        """Whether an operand's neighbouring rows are neighbours in memory."""
+        return self.is_contiguous(operand.value, operand.rows)
+
     def vector_width(self, access: Expr, axis: Axis, widest: int) -> int:
         """The most neighbours along an axis that always form one aligned vector in memory."""
         if not self.is_contiguous(access, axis):

@@ -104,7 +104,7 @@ class Rule(ABC):
             elif matmul.is_contiguous(operand.value, matmul.k):
                 storage = operand.dtype
             else:
-                is_transposed = matmul.is_contiguous(operand.value, operand.rows)
+                is_transposed = matmul.runs_along_rows(operand)
                 storage = operand.dtype + (".T" if is_transposed else ".gathered")
             return f"{storage}[{operand.rows.size},{matmul.k.size}]"
 

@@ -58,11 +58,6 @@ class Reader:
         quantized = self.matmul.b.quantized
         return quantized.fmt.block_size if quantized else STEP
 
-    @property
-    def runs_along_rows(self) -> bool:
-        """Whether neighbouring rows are neighbours in memory."""
-        return self.matmul.is_contiguous(self.operand.value, self.operand.rows)
-
     def steps(self, chunk: Chunk) -> Iterator[Step]:
         """Open a loop over a chunk's whole steps, and then the branch for a partial one."""
         with serial("step", chunk.depth // self.step) as number:
@@ -104,7 +99,7 @@ class Reader:
     ) -> None:
         """Copy whole tiles of rows to `target(tile's number, row in the tile, column)`."""
         tiles = ceil_div(rows.count, tile)
-        if self.runs_along_rows and self.upcast is None and tile > 1:
+        if self.matmul.runs_along_rows(self.operand) and self.upcast is None and tile > 1:
             columns = ceil_div(chunk.depth, self.step) * self.step
             with serial("column", columns) as column, serial("tile", tiles) as number:
                 first, k = rows.first + number * tile, chunk.first + column

@@ -42,7 +42,9 @@ class CpuRule(Rule):
         wanted = str(matmul.result.ty.dtype)
         if wanted not in _SUM_DTYPES:
             raise Declined(f"no rule sums in {wanted}")
-        self.is_grouped = isinstance(matmul, GroupedMatmul)  # its `b` is the weights, and stays so
+        self.is_grouped = isinstance(matmul, GroupedMatmul)
+        # Experts and MX weights are `b` already, and stay so.
+        self.can_swap = not (self.is_grouped or self.matmul.b.quantized)
         self.dtype = _SUM_DTYPES[wanted]
         self.lanes = lanes_for(self.unit, self.dtype)
         # Below this, outer products would leave too many lanes empty.
@@ -76,8 +78,8 @@ class CpuRule(Rule):
     def _with_weights_as_b(self) -> Matmul:
         """The matmul with b the operand to stream past a's rows, should those be few."""
         matmul = self.matmul
-        is_fixed = self.is_grouped or matmul.b.quantized
-        return matmul if is_fixed or _length(matmul.b) >= _length(matmul.a) else matmul.swapped()
+        swap = self.can_swap and _length(matmul.b) < _length(matmul.a)
+        return matmul.swapped() if swap else matmul
 
     def _register_fault(self, sums: int) -> str | None:
         if sums > self.unit.registers - 2:
@@ -94,7 +96,7 @@ class FewRows(CpuRule):
         super().__init__(matmul, target)
         self.few_rows = min(self.few_rows, _MOST_DOT_ROWS)
         oriented = self._with_weights_as_b()
-        if _runs_along_rows(oriented) or _rows_that_meet(oriented) > self.few_rows:
+        if oriented.runs_along_rows(oriented.b) or _rows_that_meet(oriented) > self.few_rows:
             raise Declined(f"no operand of up to {self.few_rows} rows meets one that runs along K")
         self.oriented, self.rows = oriented, int(_rows_that_meet(oriented))
 
@@ -146,7 +148,7 @@ class Columns(CpuRule):
         super().__init__(matmul, target)
         self.oriented = self._with_weights_as_b()
         self._width = (self.oriented.b.rows.size or 0) // self.lanes  # in vectors
-        is_wide = self._width and _runs_along_rows(self.oriented)
+        is_wide = self._width and self.oriented.runs_along_rows(self.oriented.b)
         if not is_wide or _rows_that_meet(self.oriented) > self.few_rows:
             raise Declined(f"no operand of up to {self.few_rows} rows meets one that runs across K")
 
@@ -194,12 +196,10 @@ class ManyRows(CpuRule):
         matmul = self.matmul
 
         def suits_vectors(operand: Operand) -> tuple[bool, bool, float]:
-            runs_along_rows = matmul.is_contiguous(operand.value, operand.rows)
             fills_tile = _length(operand) >= 2 * self.lanes
-            return fills_tile, runs_along_rows, -(operand.rows.bound or 0)
+            return fills_tile, matmul.runs_along_rows(operand), -(operand.rows.bound or 0)
 
-        is_fixed = self.is_grouped or matmul.b.quantized
-        swap = not is_fixed and suits_vectors(matmul.b) > suits_vectors(matmul.a)
+        swap = self.can_swap and suits_vectors(matmul.b) > suits_vectors(matmul.a)
         self.oriented = matmul.swapped() if swap else matmul
 
     def choices(self) -> Mapping[str, Sequence[int]]:
@@ -243,11 +243,6 @@ class ManyRows(CpuRule):
 def _length(operand: Operand) -> float:
     """The most rows that an operand can have."""
     return float("inf") if operand.rows.bound is None else operand.rows.bound
-
-
-def _runs_along_rows(matmul: Matmul) -> bool:
-    """Whether neighbouring rows of `b` are neighbours in memory."""
-    return not matmul.b.quantized and matmul.is_contiguous(matmul.b.value, matmul.b.rows)
 
 
 def _rows_that_meet(matmul: Matmul) -> float:

@@ -151,7 +151,10 @@ def _rasterize(tile: Expr, count_a: Expr, count_b: Expr, group: int) -> tuple[Ex
     is_static = isinstance(count_a, int) and isinstance(count_b, int)
 
     def bound(name: str, value: Expr) -> Expr:
-        """Copied into every address, a dynamic grid's divisions take TVM seconds to simplify."""
+        """Copied into every address, a dynamic grid's divisions take TVM seconds to simplify.
+
+        A static grid keeps the plain binding, with which its records were measured.
+        """
         return named(name, T.Bind(value)) if is_static else computed_once(name, value)
 
     def divide(amount: Expr, unit: Expr) -> tuple[Expr, Expr]:

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from ..expressions.math import operators
+from ..expressions.math.functions import of_floats
 from ..expressions.math.operands import FLOATS
 from ..expressions.script import Expr, dtype_of, op_name
 
@@ -24,4 +24,4 @@ def _replaced(call: Any) -> Expr:
     name = _REPLACED.get(op_name(call))
     if name is None or dtype_of(call) not in FLOATS:
         return call
-    return operators.call(name, "float32", call.args[0].astype("float32")).astype(dtype_of(call))
+    return of_floats(name, *call.args)

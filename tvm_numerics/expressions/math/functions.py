@@ -19,58 +19,58 @@ _WORDS = ("int32", "uint32")
 
 def erf(x: Expr) -> Expr:
     """The error function."""
-    return _of_floats("erf", x)
+    return of_floats("erf", x)
 
 
 def log1p(x: Expr) -> Expr:
     """log(1 + x), also for a tiny x."""
-    return _of_floats("log1p", x)
+    return of_floats("log1p", x)
 
 
 def expm1(x: Expr) -> Expr:
     """exp(x) - 1, also for a tiny x."""
-    return _of_floats("expm1", x)
+    return of_floats("expm1", x)
 
 
 def recip(x: Expr) -> Expr:
     """1 / x."""
-    return _of_floats("recip", x)
+    return of_floats("recip", x)
 
 
 def to_degrees(radians: Expr) -> Expr:
     """An angle in degrees."""
-    return _of_floats("to_degrees", radians)
+    return of_floats("to_degrees", radians)
 
 
 def to_radians(degrees: Expr) -> Expr:
     """An angle in radians."""
-    return _of_floats("to_radians", degrees)
+    return of_floats("to_radians", degrees)
 
 
 def hypot(x: Expr, y: Expr) -> Expr:
     """sqrt(x^2 + y^2), without overflow or underflow on the way."""
-    return _of_floats("hypot", x, y)
+    return of_floats("hypot", x, y)
 
 
 def rhypot(x: Expr, y: Expr) -> Expr:
     """1 / hypot(x, y)."""
-    return _of_floats("rhypot", x, y)
+    return of_floats("rhypot", x, y)
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
     """The angle of the point (x, y), from -pi to pi."""
-    return _of_floats("atan2", y, x)
+    return of_floats("atan2", y, x)
 
 
 def fmod(x: Expr, y: Expr) -> Expr:
     """The exact remainder of x / y that has the sign of x."""
-    return _of_floats("fmod", x, y)
+    return of_floats("fmod", x, y)
 
 
 def mod_floor(x: Expr, y: Expr) -> Expr:
     """The remainder of x / y that has the sign of y, as Python's %. For integers, x % 0 is 0."""
     if common_type("mod_floor", FLOATS + INTEGERS, x, y) in FLOATS:
-        return _of_floats("mod_floor", x, y)
+        return of_floats("mod_floor", x, y)
     operands = _operands("mod_floor", INTEGERS, x, y)
     return call("integer_mod_floor", dtype_of(operands[0]), *operands)
 
@@ -80,7 +80,7 @@ def powf(x: Expr, y: Expr) -> Expr:
     element = common_type("powf", FLOATS, x, y)
     if number_of(y) in _SHORT_POWERS:
         return _widened(_SHORT_POWERS[number_of(y)], element, converted("powf", "float32", x))
-    return _of_floats("powf", x, y)
+    return of_floats("powf", x, y)
 
 
 def powi(x: Expr, n: Expr) -> Expr:
@@ -177,7 +177,8 @@ def _operands(function: str, accepted: tuple[str, ...], *values: Any) -> list[Ex
     return broadcast(function, *(converted(function, element, value) for value in values))
 
 
-def _of_floats(name: str, *values: Any) -> Expr:
+def of_floats(name: str, *values: Any) -> Expr:
+    """An operator on floats of any type, computed in float32."""
     element = common_type(name, FLOATS, *values)
     return _widened(name, element, *(converted(name, "float32", value) for value in values))
 
