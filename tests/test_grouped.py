@@ -1,5 +1,7 @@
 """A grouped matmul gives each row its own expert's product, whatever the counts."""
 
+import re
+
 import numpy as np
 import pytest
 import tvm
@@ -8,6 +10,7 @@ from support import (
     DEVICES,
     SM80,
     SM90,
+    cuda_source,
     mx_values,
     poisoned,
     random_decisions,
@@ -141,6 +144,40 @@ def test_one_expert_or_one_row(device, experts, m):
     assert tn.explain(func, target).tensorized
     run(func, target, device, a, *arrays, counts, c)
     np.testing.assert_array_equal(c, product(a, w, counts))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [12, 400])
+def test_counts_that_the_previous_kernel_is_still_writing(m):
+    """A long int8 matmul counts the rows, and lets the next kernel start before it is done."""
+    random, target, (experts, depth) = np.random.default_rng(m), target_of("gpu"), (8, 2**21)
+    counting, grouped = (
+        tvm.compile(func, target, tir_pipeline="numerics")
+        for func in (
+            tn.matmul(1, experts, depth, "int8", out_dtype="int32"),
+            tn.grouped_matmul(experts, m, 96, 256, out_dtype="float32"),
+        )
+    )
+    a, w = (small_integers(random, shape, "bfloat16") for shape in ((m, 256), (experts, 96, 256)))
+    arrays = a, w, poisoned((m, 96), "float32"), np.ones((1, depth), "int8")
+    rows, weights, c, ones = (tvm.runtime.tensor(x, tvm.cuda()) for x in arrays)
+    counted = tvm.runtime.tensor(np.zeros((1, experts), "int32"), tvm.cuda())
+    flat = counted._create_view((experts,))
+    for counts in random.multinomial(m, np.full(experts, 1 / experts), 4):
+        marks = tvm.runtime.tensor((np.arange(depth) < counts[:, None]).astype("int8"), tvm.cuda())
+        counting(ones, marks, counted)
+        grouped(rows, weights, flat, c)
+        np.testing.assert_array_equal(c.numpy(), product(a, w, counts))
+
+
+def test_only_counts_are_read_before_the_previous_kernel_ends_and_then_again():
+    source = cuda_source(tn.grouped_matmul(32, 16, 256, 4096, weight="mxfp4"), SM90)
+    body = source[source.rindex("__global__") :].partition("{")[2]
+    before, after = (part.splitlines() for part in body.split("griddepcontrol_wait"))
+    unhinted = " ".join(line for line in before if "prefetch" not in line)
+    assert re.findall(r"\b(A|codes|scales|counts)_ptr\[", unhinted) == ["counts"]
+    assert any("prefetch" in line and "codes_ptr" in line for line in before)
+    assert any("ld_relaxed" in line and "counts_ptr" in line for line in after)
 
 
 def test_records_of_a_batch_are_not_those_of_experts():

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from ...descriptions.chips import Chip
+from ...expressions.cuda_decode import ptx
 from ...expressions.math import warp_inclusive_scan, warp_reduce
 from ...expressions.script import Expr, scratch, store, unrolled, when
 from ...intrinsics.fragments import each_lane
@@ -22,8 +24,9 @@ class Group:
     end: Expr
 
 
-def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, warp_lanes: int) -> Group:
+def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, chip: Chip) -> Group:
     """Every warp works this out for itself, each lane from a few neighbouring experts' counts."""
+    warp_lanes = chip.warp_lanes
     each = ceil_div(rows.experts, warp_lanes)
     is_small = rows.most is not None and (rows.most + height) * (each * warp_lanes + 1) < 2**31
     dtype = "int32" if is_small else "int64"
@@ -32,11 +35,9 @@ def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, warp_lane
     with each_lane(lanes) as lane:
         first_expert = lane % warp_lanes * each
         with unrolled("own", each) as own:
-            # Not a Select, of which LLVM evaluates both sides: spare lanes have no count to read.
-            has_count = first_expert + own < rows.experts - 1
-            count = tirx.if_then_else(
-                has_count, rows.counts[first_expert + own].astype(dtype), total
-            )
+            last = rows.experts - 1
+            given = _latest(rows.counts[tirx.min(first_expert + own, last)], chip)
+            count = tirx.if_then_else(first_expert + own < last, given.astype(dtype), total)
             store(asked[own], tirx.min(tirx.max(count, zero), total))
 
         def tiles_of(own: Expr) -> Expr:
@@ -65,3 +66,10 @@ def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, warp_lane
     expert = tirx.min(tirx.max(found[0].astype("int32"), 0), rows.experts - 1)
     first = tirx.min(tirx.max(found[1], zero), rows.most) if is_small else found[1]
     return Group(expert, first, found[2])
+
+
+def _latest(count: Expr, chip: Chip) -> Expr:
+    """A kernel that starts early may read a count twice, and must not get a cached one again."""
+    if not chip.has_dependent_launch:
+        return count
+    return ptx("ld.relaxed.gpu.global.s32", tirx.address_of(count), dtype="int32")

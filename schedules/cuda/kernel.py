@@ -181,19 +181,25 @@ class Kernel(ABC):
             self.plan, self._first_job + number * self._clusters, warp, self._rank, self._group
         )
 
-    def _enter_group(self, launch: ExitStack) -> None:
+    def _enter_group(self, scope: ExitStack) -> None:
         """In a grouped matmul, find the block's rows, and do what follows only if it has some."""
         plan = self.plan
         if rows := plan.grouped_rows:
             height, tile = rows_in_use(rows, plan.block_b), self._first_job // plan.grid[1]
-            self._group = find_group(rows, height, tile, plan.tile.lanes, plan.chip.warp_lanes)
-            launch.enter_context(when(self._group.end > 0))
+            self._group = find_group(rows, height, tile, plan.tile.lanes, plan.chip)
+            scope.enter_context(when(self._group.end > 0))
 
     def _prefetch(self, panels: Sequence[Panel], warp: Expr) -> None:
-        """Ask the L2 for the start of A, while the previous kernel runs."""
+        """Ask the L2 for the start of A, while the previous kernel runs.
+
+        That kernel may yet change a grouped matmul's counts, which only wastes the prefetch.
+        """
         plan = self.plan
         k_tiles = ceil_div(plan.tiling.prefetch_kib * 1024, panels[0].bytes)
-        if k_tiles and isinstance(plan.k_tiles, int) and not plan.grouped_rows:
+        if not (k_tiles and isinstance(plan.k_tiles, int)):
+            return
+        with ExitStack() as guess:
+            self._enter_group(guess)
             place = self._place(0, warp)
             for panel in panels:
                 prefetch_panel(panel, place, place.rank * plan.k_tiles, min(k_tiles, plan.k_tiles))

@@ -105,16 +105,14 @@ class FewRows(MmaRule):
             "steps": (2, 4, 8),
             "stages": self._stages(2, 3, 4, 5, 6, 8),
             "split_k": self.splits,
-            "prefetch_kib": (0, 8, 16, 32) if self._can_look_ahead else (0,),
-            "early": (0, 1) if self._can_look_ahead and self._has_constant_weights else (0,),
+            "prefetch_kib": (0, 8, 16, 32) if self.chip.has_dependent_launch else (0,),
+            "early": (0, 1) if self._can_load_early else (0,),
         }
 
-    @property
-    def _can_look_ahead(self) -> bool:
-        return self.chip.has_dependent_launch and not isinstance(self.matmul, GroupedMatmul)
-
     @cached_property
-    def _has_constant_weights(self) -> bool:
+    def _can_load_early(self) -> bool:
+        if not self.chip.has_dependent_launch or isinstance(self.matmul, GroupedMatmul):
+            return False
         func = self.matmul.func
         constant = {func.params[int(number)] for number in func.attrs.get(CONSTANT_WEIGHTS, ())}
         return {load.source for load in loads_in(self.oriented.a.value)} <= constant
@@ -124,7 +122,7 @@ class FewRows(MmaRule):
         early = max(self.choices()["early"]) * (self._rows <= 4)
         ahead = {
             "early": early,
-            "prefetch_kib": _PREFETCH_KIB * (self._can_look_ahead and not early),
+            "prefetch_kib": _PREFETCH_KIB * (self.chip.has_dependent_launch and not early),
         }
         return ({**decisions, **ahead} for decisions in self._with_each_split(shapes))
 
