@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import tvm
 from harness import ROUNDS, capture, copies_for, replay_milliseconds
+from table_text import heading, row
 
 import tvm_numerics as tn
 from tvm_numerics.descriptions.formats import FORMATS
@@ -55,7 +56,7 @@ def report(name: str, conversion: Conversion, copy: Conversion) -> None:
     rounds = [(conversion.microseconds(), copy.microseconds()) for _ in range(ROUNDS)]
     own, copying = map(median, zip(*rounds, strict=True))
     speed, limit = conversion.bytes / own / 1e6, copy.bytes / copying / 1e6
-    print(f"| {name} | {own:.1f} | {speed:.2f} | {limit:.2f} | {speed / limit:.0%} |", flush=True)
+    print(row(name, own, f"{speed:.2f}", f"{limit:.2f}", f"{speed / limit:.0%}"), flush=True)
 
 
 def main() -> None:
@@ -71,7 +72,7 @@ def main() -> None:
     copy = Conversion(lambda source, out: out.copy_(source), [dense], [dense])
 
     print(f"{torch.cuda.get_device_name()}, {rows} x {k}, {dtype}\n")
-    print("| kernel | microseconds | TB/s | copy, TB/s | of the copy |\n" + "| --- " * 5 + "|")
+    print(heading("kernel", "microseconds", "TB/s", "copy, TB/s", "of the copy"))
     for format in options.formats:
         q = tn.mx.quantize(x, format)
         codes, scales, *tensor_scale = quantized = [on_device(array, rows) for array in q.arrays]

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 import torch
 import tvm
 from harness import Contender, copies_for, race
+from table_text import heading, row
 
 import tvm_numerics as tn
 from tvm_numerics.schedules.selection import rules_for
@@ -63,10 +64,10 @@ def main() -> None:
                 job: pool.submit(build, *job, arch, f"{folder}/{number}.so")
                 for number, job in enumerate(product(PROBLEMS, KERNELS))
             }
-        print(f"| M x N x K | {' | '.join(KERNELS)} |\n" + "| --- " * (len(KERNELS) + 1) + "|")
+        print(heading("M x N x K", *KERNELS))
         for problem in PROBLEMS:
             times = measure(*problem, {name: built[problem, name].result() for name in KERNELS})
-            print(f"| {' x '.join(map(str, problem))} | {' | '.join(f'{t:.1f}' for t in times)} |")
+            print(row(" x ".join(map(str, problem)), *times))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 import torch
 import tvm
 from harness import Contender, close_to, copies_for, race
+from table_text import heading, row
 from torch.nn.functional import gelu, linear
 from tvm import te, tirx
 
@@ -113,7 +114,7 @@ def time_cast(case: tuple, cast) -> None:
 
 def report(work: str, peer: str, results: dict) -> None:
     ours, theirs = (result.microseconds for result in results.values())
-    print(f"| {work} | {ours:.1f} | {peer} | {theirs:.1f} | {theirs / ours:.3f} |", flush=True)
+    print(row(work, ours, peer, theirs, f"{theirs / ours:.3f}"), flush=True)
 
 
 def main() -> None:
@@ -131,7 +132,7 @@ def main() -> None:
                 for number, (_, case, builders) in enumerate(jobs)
             ]
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-        print("| Work | Ours | Peer | Its time | Our speed |\n" + "| --- " * 5 + "|")
+        print(heading("Work", "Ours", "Peer", "Its time", "Our speed"))
         for (timer, case, _), futures in zip(jobs, building, strict=True):
             timer(case, *(tvm.runtime.load_module(str(f.result()))["main"] for f in futures))
 

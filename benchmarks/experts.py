@@ -4,7 +4,7 @@
 
 Each token goes to four experts at random, and every contender gets the rows already grouped. A
 graph cycles through several such routings, so the experts in use seldom stay in the L2. Needs the
-`bench` extra. Prints a Markdown table of microseconds.
+`bench` extra. Prints microseconds: checkpoint / repacked / Humming.
 """
 
 import json
@@ -17,12 +17,13 @@ from tempfile import TemporaryDirectory
 
 import torch
 import tvm
-from cases import CHOSEN, GROUPED, Case, by_layer
+from cases import CHOSEN, GROUPED, TOKENS, Case, by_layer
 from harness import Contender, close_to, race
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
 from kernels import OURS, OURS_REPACKED, build
 from peers import Weights, humming_layer, random_values, repacked
+from table_text import heading, row
 
 ROUTINGS = 8
 DISTINCT = 5  # matrices, which the experts repeat
@@ -104,11 +105,9 @@ def main() -> None:
         for future in filling:
             future.result()
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-        print(
-            f"| Experts | N x K | Tokens | {' | '.join(names)} | Humming |\n" + "| --- " * 6 + "|"
-        )
+        print(heading("Experts", "N x K", *(f"Tokens = {count}" for count in TOKENS)))
         for layer in by_layer(GROUPED):
-            stack = Stack(layer[0])
+            stack, cells = Stack(layer[0]), []
             for case in layer:
                 problem = Problem(case, stack)
                 contenders = {n: problem.compiled(n, built[case, n].result()) for n in names}
@@ -117,11 +116,10 @@ def main() -> None:
                 ours = [times.pop(name) for name in names]
                 for name, own in zip(names, ours, strict=True):
                     speeds[name].append(min(times.values()) / own)
-                cells = " | ".join(f"{time:.1f}" for time in (*ours, min(times.values())))
-                shape = f"{case.experts} | {case.n} x {case.k} | {case.m // CHOSEN}"
-                print(f"| {shape} | {cells} |", flush=True)
+                cells.append(" / ".join(f"{time:.1f}" for time in (*ours, min(times.values()))))
+            print(row(case.experts, f"{case.n} x {case.k}", *cells), flush=True)
     for name, ratios in speeds.items():
-        print(f"\nGeometric mean speed of {name} against Humming: {geometric_mean(ratios):.2f}.")
+        print(f"\nGeometric mean speed of {name} against Humming: {geometric_mean(ratios):.3f}.")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import mlx.core as mx
 import numpy as np
 import tvm
 from cases import LAYERS, ROWS, Case
+from table_text import heading, row
 
 import tvm_numerics as tn
 from tvm_numerics.schedules.general import general_schedule
@@ -108,11 +109,10 @@ def main() -> None:
     if not tvm.device_from_target(TARGET).exist:
         raise SystemExit("this benchmark needs a Mac's GPU")
     print(f"{mx.device_info()['device_name']}, MLX {mx.__version__}, {options.dtype}\n")
-    print("| weights | N x K | M | tvm-numerics | MLX | dlight |\n" + "| --- " * 6 + "|")
+    print(heading("weights", "N x K", "M", "tvm-numerics", "MLX", "dlight"))
     for weight, (n, k), m in product((None, "mxfp4"), LAYERS, options.rows):
         times = race(Case(m, n, k, options.dtype, weight), options.trials)
-        cells = [weight or options.dtype, f"{n} x {k}", m, *(f"{t:.1f}" for t in times.values())]
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+        print(row(weight or options.dtype, f"{n} x {k}", m, *times.values()), flush=True)
 
 
 if __name__ == "__main__":

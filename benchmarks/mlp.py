@@ -17,6 +17,7 @@ import tvm
 from cases import REPACKED, Case
 from harness import Contender, close_to, race
 from peers import Weights, random_values
+from table_text import heading, row
 from torch.nn.functional import silu
 from tvm.relax.frontend import nn
 
@@ -92,17 +93,16 @@ def main() -> None:
     blocks = compile_blocks()
     shapes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
     weights = [Weights(Case(m=0, n=n, k=k, dtype="bfloat16", weight="mxfp4")) for n, k in shapes]
-    print("\n| M | Ours | Ours, repacked | torch | Our speeds | Our error | Eager call, host |")
-    print("| --- " * 7 + "|")
+    print("\n" + heading("M", "Checkpoint / repacked", "torch", "Speed", "Error", "Eager, host"))
     for m in rows:
         x = random_values(m, WIDTH, "bfloat16")
         results = race(contenders(blocks, x, *weights), rest=0.02 * (m > 64))
         ours = [results.pop(format) for format in FORMATS]
         theirs = min(result.microseconds for result in results.values())
-        times = " | ".join(f"{one.microseconds:.1f}" for one in ours)
-        speeds = ", ".join(f"{theirs / one.microseconds:.2f}" for one in ours)
+        times = " / ".join(f"{one.microseconds:.1f}" for one in ours)
+        speeds = " / ".join(f"{theirs / one.microseconds:.2f}" for one in ours)
         error, host = max(one.error for one in ours), ours[0].host_microseconds
-        print(f"| {m} | {times} | {theirs:.1f} | {speeds} | {error:.1e} | {host:.0f} |", flush=True)
+        print(row(m, times, theirs, speeds, f"{error:.1e}", host), flush=True)
 
 
 if __name__ == "__main__":

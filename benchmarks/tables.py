@@ -5,13 +5,14 @@ python benchmarks/tables.py results.json
 
 import argparse
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
 from statistics import geometric_mean
 
 from cases import SUITES, Case, by_layer
 from kernels import CUBLAS, HUMMING, MMA_SYNC, OURS, OURS_REPACKED, READ_ONLY, STOCK, weight_bytes
+from table_text import table
 
 # For each case and contender: the fields of a harness.Result.
 Results = dict[Case, dict[str, dict[str, float]]]
@@ -39,12 +40,6 @@ def speed(results: Results, case: Case, name: str, peer: str) -> float:
     return results[case][peer]["microseconds"] / results[case][name]["microseconds"]
 
 
-def table(head: Sequence[object], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    for cells in (head, ["---"] * len(head), *rows):
-        yield "| " + " | ".join(map(str, cells)) + " |"
-    yield ""
-
-
 class Report:
     """The tables of a suite that ran to its end."""
 
@@ -65,10 +60,10 @@ class Report:
         ]
         yield from table(["Speed", *map(str.title, LAYOUTS)], rows)
 
-    def _mxfp8(self) -> Iterator[str]:
+    def _mxfp8(self) -> list[str]:
         return self._layers(self.cases, [OURS], {"mean speed": OURS})
 
-    def _wide(self) -> Iterator[str]:
+    def _wide(self) -> list[str]:
         return self._layers(self.cases, [OURS], {"mean speed": OURS}, names_work=True)
 
     def _dense(self) -> Iterator[str]:
@@ -83,7 +78,7 @@ class Report:
 
     def _layers(
         self, cases: list[Case], ours: list[str], means: dict[str, str], names_work: bool = False
-    ) -> Iterator[str]:
+    ) -> list[str]:
         """A row for each layer and a column for each M. A cell's last time is the peer's."""
         layers = by_layer(cases)
         rows = [
