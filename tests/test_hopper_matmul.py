@@ -106,18 +106,6 @@ def test_float8(device, seed):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("width", [208, 256])
-def test_wide_float8_tiles_are_summed_in_parts(device, width):
-    random, target, dtype = np.random.default_rng(width), target_of(device), "float8_e4m3fn"
-    rule = tn.explain(tn.matmul(296, 304, 272, dtype, out_dtype="bfloat16"), target).rule
-    tiling = {"warps_a": 2, "warps_k": 1, "tiles_a": 1, "width": width, "steps": 4, "stages": 3}
-    a, w = (small_integers(random, (rows, 272), dtype) for rows in (296, 304))
-    c = poisoned((296, 304), "bfloat16")
-    run(with_decisions(rule, {**rule.default(), **tiling}), target, device, a, w, c)
-    np.testing.assert_array_equal(c, (a.astype("f") @ w.astype("f").T).astype(c.dtype))
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("rows", [8, 64])
 def test_tf32_rounds_its_factors_to_nearest(device, rows):
     """Few rows take mma.sync, and many wgmma."""

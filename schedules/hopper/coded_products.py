@@ -12,7 +12,7 @@ from ...intrinsics.wgmma import Wgmma
 from ..cuda.mx_operand import MxOperand
 from ..cuda.operands import allocate_fragments, fragment_at, registers_of
 from .operands import BoxedPanel
-from .products import Products, Stage, part_of
+from .products import Products, Stage
 
 _WIDEST_PART = 64  # columns of a block's own sum
 
@@ -67,7 +67,8 @@ class BlockScaledProducts(CodedProducts):
 
     @property
     def _part(self) -> WgmmaTile:
-        return part_of(self.tile, _WIDEST_PART)
+        repeats, most = self.tile.n_repeats, _WIDEST_PART // self.tile.instruction.n
+        return replace(self.tile, n_repeats=max(n for n in range(1, most + 1) if repeats % n == 0))
 
     def _multiply_step(self, stage: Stage, values: Buffer, step: Expr) -> None:
         tile, layout = self._part, self._part.layout("C")

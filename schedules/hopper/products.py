@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...descriptions.wgmma import WgmmaTile
 from ...expressions.script import Buffer, Expr, Window, store, unrolled
@@ -14,14 +14,6 @@ from ..cuda.operands import allocate_fragments, fragment_at, registers_of
 from ..cuda.panels import Cursor, Panel
 from ..cuda.plan import Place
 from .operands import BoxedPanel
-
-_WIDEST_PROMOTED = 192  # columns; more would not fit the registers beside their totals
-
-
-def part_of(tile: WgmmaTile, widest: int) -> WgmmaTile:
-    """The widest tile, of at most so many columns, that divides a tile evenly."""
-    repeats, most = tile.n_repeats, widest // tile.instruction.n
-    return replace(tile, n_repeats=max(n for n in range(1, most + 1) if repeats % n == 0))
 
 
 @dataclass(frozen=True)
@@ -56,9 +48,7 @@ class Products:
         """Add a stage's products to the accumulators; some may still be running on return."""
         fence_registers()
         with unrolled("step", self.tiling.steps) as step, unrolled("i", self.tiling.tiles_a) as i:
-            Wgmma(self.tile, self.a.slabs, self.b.slabs).place(
-                fragment_at(stage.sums, i, 0), *self._operands(stage, step, i, 0)
-            )
+            self._issue(fragment_at(stage.sums, i, 0), stage, step, i)
         commit_and_await(pending=1)
         stage.release_previous()
 
@@ -66,9 +56,12 @@ class Products:
         k = (stage.place.warp_k * self.tiling.steps + step) * self.tile.shape[2]
         return boxed.window(stage.tiles[boxed.panel], stage.cursor.slot, row, k)
 
-    def _operands(self, stage: Stage, step: Expr, i: Expr, row_b: Expr) -> tuple[Window, Window]:
-        row_a = stage.place.warp_a + i * self.tile.shape[0]
-        return self._window(self.a, stage, row_a, step), self._window(self.b, stage, row_b, step)
+    def _issue(
+        self, sums: Window, stage: Stage, step: Expr, i: Expr, overwrites: bool = False
+    ) -> None:
+        a = self._window(self.a, stage, stage.place.warp_a + i * self.tile.shape[0], step)
+        b = self._window(self.b, stage, 0, step)
+        Wgmma(self.tile, self.a.slabs, self.b.slabs, overwrites).place(sums, a, b)
 
 
 class PromotedProducts(Products):
@@ -76,23 +69,18 @@ class PromotedProducts(Products):
 
     @property
     def registers(self) -> int:
-        return registers_of(part_of(self.tile, _WIDEST_PROMOTED).layout("C"), "float32")
+        return registers_of(self.tile.layout("C"), "float32")
 
     def multiply(self, stage: Stage) -> None:
         stage.release_previous()
-        tile = part_of(self.tile, _WIDEST_PROMOTED)
-        layout = tile.layout("C")
+        layout = self.tile.layout("C")
         part = fragment_at(allocate_fragments("part", (), layout, "float32"))
-        first, later = (Wgmma(tile, self.a.slabs, self.b.slabs, new) for new in (True, False))
-        with (
-            unrolled("i", self.tiling.tiles_a) as i,
-            unrolled("n", self.tile.n_repeats // tile.n_repeats) as n,
-        ):
+        with unrolled("i", self.tiling.tiles_a) as i:
             fence_registers()
-            first.place(part, *self._operands(stage, 0, i, n * tile.shape[1]))
+            self._issue(part, stage, 0, i, overwrites=True)
             with unrolled("step", self.tiling.steps - 1) as step:
-                later.place(part, *self._operands(stage, step + 1, i, n * tile.shape[1]))
+                self._issue(part, stage, step + 1, i)
             commit_and_await(pending=0)
             with each_lane(layout.lanes) as lane, unrolled("element", layout.elements) as element:
-                total = stage.sums[i, 0, lane, n * layout.elements + element]
+                total = stage.sums[i, 0, lane, element]
                 store(total, total + part[lane, element])

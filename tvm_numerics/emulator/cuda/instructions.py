@@ -12,7 +12,7 @@ from .opcodes import Instruction, emulates, not_emulated, register_array, space_
 _INTEGER = r"[bsu](?:8|16|32|64)"
 _FLOAT = r"f16|bf16|tf32|f32|f64|e4m3|e5m2"
 _SPACE = r"(?:\.(global|shared|shared::cta|shared::cluster))?"
-_ORDERING = r"(?:\.(?:weak|volatile|relaxed\.gpu))?"
+_ORDERING = r"(?:\.(?:weak|volatile))?"
 _CACHE_HINTS = r"(?:\.(?:nc|ca|cg|cs|lu|cv|wb|wt|L[12]::\w+))*"
 
 
