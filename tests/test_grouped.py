@@ -177,7 +177,7 @@ def test_only_counts_are_read_before_the_previous_kernel_ends_and_then_again():
     unhinted = " ".join(line for line in before if "prefetch" not in line)
     assert re.findall(r"\b(A|codes|scales|counts)_ptr\[", unhinted) == ["counts"]
     assert any("prefetch" in line and "codes_ptr" in line for line in before)
-    assert any("ld_relaxed" in line and "counts_ptr" in line for line in after)
+    assert any("ptx_ld_global" in line and "counts_ptr" in line for line in after)
 
 
 def test_records_of_a_batch_are_not_those_of_experts():

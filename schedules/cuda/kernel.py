@@ -199,6 +199,9 @@ class Kernel(ABC):
         if not (k_tiles and isinstance(plan.k_tiles, int)):
             return
         with ExitStack() as guess:
+            if plan.grouped_rows:  # later blocks start after the wait, and would search in vain
+                at_once = plan.chip.multiprocessors * self.resident_blocks // plan.cluster
+                guess.enter_context(when(self._first_job < at_once))
             self._enter_group(guess)
             place = self._place(0, warp)
             for panel in panels:

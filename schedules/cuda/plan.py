@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tvm import tirx
-from tvm.script.ir_builder import tirx as T
 
 from ...descriptions.chips import Chip
 from ...descriptions.mma import MmaTile
-from ...expressions.script import Expr, computed_once, named
+from ...expressions.script import Expr, computed_once
 from ..grouped_rows import GroupedRows
 from ..problem import Axis, Matmul
 from ..tiles import count_tiles, is_inside, rows_in_use
 from .groups import Group
 
 _RASTER_GROUP = 8  # tiles of A that run side by side, so that they share tiles of B in the L2
+_WIDE_TILE = 128  # rows of B, beyond which twice as many do, so that a wave stays about square
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def locate(plan: Plan, number: Expr, warp: Expr, rank: Expr, group: Group | None
     if group:  # expert after expert, so that the jobs without a tile come last
         batch, tile_a, first_b = group.expert, number % plan.grid[1], group.first
     else:
-        side_by_side = _RASTER_GROUP // tiling.multicast
+        side_by_side = _RASTER_GROUP * (1 + (plan.block_b > _WIDE_TILE)) // tiling.multicast
         batch, tile_a, tile_b = _rasterize(number, *plan.grid[1:], side_by_side)
         first_b = tile_b * plan.block_b
     if tiling.multicast > 1:
@@ -148,20 +148,13 @@ def locate(plan: Plan, number: Expr, warp: Expr, rank: Expr, group: Group | None
 
 def _rasterize(tile: Expr, count_a: Expr, count_b: Expr, group: int) -> tuple[Expr, Expr, Expr]:
     """The batch and the tiles of A and B of the n-th job: groups of A tiles sweep along B."""
-    is_static = isinstance(count_a, int) and isinstance(count_b, int)
-
-    def bound(name: str, value: Expr) -> Expr:
-        """Copied into every address, a dynamic grid's divisions take TVM seconds to simplify.
-
-        A static grid keeps the plain binding, with which its records were measured.
-        """
-        return named(name, T.Bind(value)) if is_static else computed_once(name, value)
 
     def divide(amount: Expr, unit: Expr) -> tuple[Expr, Expr]:
+        """Copied into every address, these divisions would take TVM seconds to simplify."""
         if isinstance(unit, int):
             return amount // unit, amount % unit
-        quotient = bound("quotient", tirx.truncdiv(amount, unit))
-        return quotient, bound("remainder", amount - quotient * unit)
+        quotient = computed_once("quotient", tirx.truncdiv(amount, unit))
+        return quotient, computed_once("remainder", amount - quotient * unit)
 
     batch, tile = divide(tile, count_a * count_b)
     if isinstance(count_b, int) and count_b == 1:
