@@ -7,7 +7,7 @@ from tuning_support import commit, outcomes, pretend
 
 import tvm_numerics as tn
 from tvm_numerics.schedules.grouped import find_matmul
-from tvm_numerics.schedules.records import records_by_problem
+from tvm_numerics.schedules.records import records_by_problem, shipped_problems
 from tvm_numerics.tuning import measuring, timing
 from tvm_numerics.tuning.problems import spaces_in
 from tvm_numerics.tuning.reference import expected_outputs
@@ -52,7 +52,9 @@ def test_the_best_trial_is_compiled_and_only_right_results_pass(func, monkeypatc
     assert "outputs are wrong" in fault()
 
 
-def test_only_grouped_records_seed_a_grouped_search(tmp_path):
+def test_only_grouped_records_seed_a_grouped_search(monkeypatch):
+    plain = [problem for problem in shipped_problems() if "experts" not in problem]
+    monkeypatch.setattr("tvm_numerics.tuning.seeds.shipped_problems", lambda: plain)
     (space,) = spaces_in(FUNCS["grouped"], tvm.target.Target(H100))
     rule = tn.explain(tn.grouped_matmul(4, 3, 64, 256, weight="mxfp4"), H100).rule
     database = tvm.s_tir.meta_schedule.database.MemoryDatabase()
