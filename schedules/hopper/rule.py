@@ -77,7 +77,8 @@ class Warpgroups(CudaRule):
     def shortlist(self) -> Iterable[Decisions]:
         rows_of_a = (2, 1, 1), (2, 1, 2), (3, 1, 1), (1, 1, 1), (1, 2, 1), (1, 2, 2), (1, 4, 1)
         pipelines = (8, 4), (8, 3), (4, 6), (4, 5), (4, 4), (4, 3), (2, 5), (2, 4)
-        clusters = (1, 1), (1, 2), (2, 1), (4, 1), (8, 1)
+        # With MX weights, shared loads gained next to nothing on an H100, and lost up to a quarter.
+        clusters = (1, 1), *[(1, 2)] * (not self.oriented.a.quantized), (2, 1), (4, 1), (8, 1)
         names = list(self.choices())
         for flip, tensors in enumerate(self._orientations):
             for a, width, cluster in product(rows_of_a, self._snug_widths(flip), clusters):
