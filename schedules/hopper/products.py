@@ -6,9 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ...descriptions.wgmma import WgmmaTile
-from ...expressions.script import Buffer, Expr, Window, store, unrolled
+from ...expressions.script import Buffer, Expr, Window, store, unrolled, when
 from ...intrinsics.fragments import each_lane
-from ...intrinsics.hopper_ptx import commit_and_await, fence_registers
+from ...intrinsics.hopper_ptx import (
+    await_products,
+    commit_and_await,
+    commit_products,
+    fence_registers,
+)
 from ...intrinsics.wgmma import Wgmma
 from ..cuda.operands import allocate_fragments, fragment_at, registers_of
 from ..cuda.panels import Cursor, Panel
@@ -72,7 +77,6 @@ class PromotedProducts(Products):
         return registers_of(self.tile.layout("C"), "float32")
 
     def multiply(self, stage: Stage) -> None:
-        stage.release_previous()
         layout = self.tile.layout("C")
         part = fragment_at(allocate_fragments("part", (), layout, "float32"))
         with unrolled("i", self.tiling.tiles_a) as i:
@@ -80,7 +84,10 @@ class PromotedProducts(Products):
             self._issue(part, stage, 0, i, overwrites=True)
             with unrolled("step", self.tiling.steps - 1) as step:
                 self._issue(part, stage, step + 1, i)
-            commit_and_await(pending=0)
+            commit_products()
+            with when(i == 0):  # here it delays no instruction
+                stage.release_previous()
+            await_products(0)
             with each_lane(layout.lanes) as lane, unrolled("element", layout.elements) as element:
                 total = stage.sums[i, 0, lane, element]
                 store(total, total + part[lane, element])

@@ -11,9 +11,14 @@ def fence_registers() -> None:
     T.evaluate(T.ptx["wgmma.fence.sync.aligned"]())
 
 
-def commit_and_await(pending: int) -> None:
-    """Close a group of wgmma, then `await_products`."""
+def commit_products() -> None:
+    """Close a group of wgmma."""
     T.evaluate(T.ptx["wgmma.commit_group.sync.aligned"]())
+
+
+def commit_and_await(pending: int) -> None:
+    """`commit_products`, then `await_products`."""
+    commit_products()
     await_products(pending)
 
 
