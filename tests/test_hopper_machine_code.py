@@ -56,3 +56,16 @@ def test_a_k_tiles_products_are_issued_back_to_back(m, n, k, cuda_toolkit):
     code = machine_code(cuda_source(tn.matmul(m, n, k), SM90), "sm_90a")
     products = [line for line in code if line.startswith("HGMMA")]
     assert [line.strip().endswith("gsb0") for line in products].count(True) == 1 < len(products)
+
+
+@pytest.mark.parametrize(("warps_a", "warps_k"), [(2, 1), (1, 2)])
+def test_mx_tiles_at_the_register_limits_are_not_serialised(warps_a, warps_k, cuda_toolkit):
+    """The widest tile that fits a thread's first registers, and the widest that fits at all."""
+    rule = tn.explain(tn.matmul(576, 6912, 2560, weight="mxfp4_repacked_v1"), SM90).rule
+    tiling = {"warps_a": warps_a, "warps_k": warps_k, "tiles_a": 2, "steps": 4, "stages": 3}
+    tilings = [rule.completed(tiling | {"width": width}) for width in rule.choices()["width"]]
+    valid = [one for one in tilings if not rule.fault(one)]
+    modest = [one for one in valid if rule.planned(one).registers <= 168]
+    for decisions in (modest[-1], valid[-1]):
+        code = machine_code(cuda_source(rule.kernel(decisions), SM90), "sm_90a")
+        assert not all("gsb0" in line for line in code if line.startswith("HGMMA"))

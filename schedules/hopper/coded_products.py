@@ -15,6 +15,7 @@ from .operands import BoxedPanel
 from .products import Products, Stage
 
 _WIDEST_PART = 64  # columns of a block's own sum
+_LOOKAHEAD_REGISTERS = 8  # without these, ptxas 13.0 serialises a long stage of two tiles
 
 
 class CodedProducts(Products):
@@ -27,7 +28,8 @@ class CodedProducts(Products):
     @property
     def registers(self) -> int:
         in_flight = self.tiling.tiles_a * registers_of(self.weights.layout, self.tile.storage("A"))
-        return self.weights.registers + in_flight
+        is_long = self.tiling.tiles_a > 1 and self.tiling.steps > 2
+        return self.weights.registers + in_flight + _LOOKAHEAD_REGISTERS * is_long
 
     @property
     def decoding_slots(self) -> float:
