@@ -11,7 +11,7 @@ import os
 import resource
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -21,7 +21,7 @@ import gguf
 import numpy as np
 import safetensors.numpy
 import tvm
-from tables import table
+from table_text import table
 
 import tvm_numerics as tn
 from tvm_numerics.nvrtc_header import COMPILE_CALLBACK
@@ -87,7 +87,7 @@ def compile_seconds(kind: str, weight: str | None, m: int | str) -> float:
     return cpu_seconds(compile_fully)
 
 
-def compiles(kind: str, workers: int) -> Iterator[str]:
+def compiles(kind: str, workers: int) -> list[str]:
     # The slowest go first, so that the workers end together.
     cases = [(weight, m) for m in reversed(ROWS) for weight in WEIGHTS]
     jobs = [partial(compile_seconds, kind, *case) for case in cases]
@@ -96,7 +96,7 @@ def compiles(kind: str, workers: int) -> Iterator[str]:
     return table([f"Weights, on {kind}", *(f"M = {m}" for m in ROWS[:-1]), "Dynamic M"], rows)
 
 
-def programs(_workers: int) -> Iterator[str]:
+def programs(_workers: int) -> list[str]:
     def output(program: str, **environment: str) -> str:
         command = [sys.executable, "-c", program]
         return subprocess.check_output(command, text=True, env=os.environ | environment)
@@ -144,7 +144,7 @@ def loader_seconds(shape: tuple[int, int]) -> dict[str, float]:
         return seconds | {label: cpu_seconds(one) for label, one in work.items()}
 
 
-def loaders(workers: int) -> Iterator[str]:
+def loaders(workers: int) -> list[str]:
     columns = each_in_a_new_process([partial(loader_seconds, x) for x in TENSORS], workers)
     rows = [[label, *(f"{column[label]:.3f}" for column in columns)] for label in columns[0]]
     return table(["`tn.mx`", *("{} x {}".format(*shape) for shape in TENSORS)], rows)

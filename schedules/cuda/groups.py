@@ -37,6 +37,7 @@ def find_group(rows: GroupedRows, height: int, tile: Expr, lanes: int, chip: Chi
         with unrolled("own", each) as own:
             last = rows.experts - 1
             given = _latest(rows.counts[tirx.min(first_expert + own, last)], chip)
+            # Not a Select: TVM would drop the clamp within one, and LLVM evaluates both sides.
             count = tirx.if_then_else(first_expert + own < last, given.astype(dtype), total)
             store(asked[own], tirx.min(tirx.max(count, zero), total))
 

@@ -148,20 +148,20 @@ def locate(plan: Plan, number: Expr, warp: Expr, rank: Expr, group: Group | None
 
 def _rasterize(tile: Expr, count_a: Expr, count_b: Expr, group: int) -> tuple[Expr, Expr, Expr]:
     """The batch and the tiles of A and B of the n-th job: groups of A tiles sweep along B."""
-
-    def divide(amount: Expr, unit: Expr) -> tuple[Expr, Expr]:
-        """Copied into every address, these divisions would take TVM seconds to simplify."""
-        if isinstance(unit, int):
-            return amount // unit, amount % unit
-        quotient = computed_once("quotient", tirx.truncdiv(amount, unit))
-        return quotient, computed_once("remainder", amount - quotient * unit)
-
-    batch, tile = divide(tile, count_a * count_b)
+    batch, tile = _divide(tile, count_a * count_b)
     if isinstance(count_b, int) and count_b == 1:
         return batch, tile, 0
-    number, within = divide(tile, group * count_b)
+    number, within = _divide(tile, group * count_b)
     first, size = number * group, group
     if not isinstance(count_a, int) or count_a % size:
         size = tirx.min(count_a - first, size)
-    tile_b, in_group = divide(within, size)
+    tile_b, in_group = _divide(within, size)
     return batch, first + in_group, tile_b
+
+
+def _divide(amount: Expr, unit: Expr) -> tuple[Expr, Expr]:
+    """Quotient and remainder. Copied into every address, they take TVM seconds to simplify."""
+    if isinstance(unit, int):
+        return amount // unit, amount % unit
+    quotient = computed_once("quotient", tirx.truncdiv(amount, unit))
+    return quotient, computed_once("remainder", amount - quotient * unit)
