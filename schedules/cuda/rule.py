@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from heapq import nsmallest
 from math import log2
 from typing import Any
 
@@ -25,9 +26,11 @@ from ..problem import ALLOW_TF32, Axis, Declined, Matmul
 from ..repacked_analysis import repacked_sources, with_repacked_weights
 from ..rule import Decisions, Rule
 from ..sources import sources_of
+from .correction import Correction, shipped_corrections
 from .kernel import Kernel
 
 _WORTH_A_TRIAL = 1.3  # times the default's modelled cycles
+_FINALISTS = 64  # a correction has seen few of the kernels that the formula ranks lower
 
 
 class CudaRule(Rule):
@@ -102,14 +105,14 @@ class CudaRule(Rule):
         return self.modelled_cycles(decisions) <= _WORTH_A_TRIAL * self._default[0]
 
     def modelled_cycles(self, decisions: Decisions) -> float:
-        return self.planned(decisions).cycles()
+        return self._corrected_cycles(self.planned(decisions))
 
     def features(self, decisions: Decisions) -> list[float]:
         kernel = self.planned(decisions)
         plan, (blocks, k_tiles) = kernel.plan, kernel.load
         sizes = plan.tile.lanes, plan.warps, plan.block_a, plan.block_b, plan.block_k, blocks
         return [
-            kernel.cycles() / self._default[0],
+            self._corrected_cycles(kernel) / self._default[0],
             *(log2(size) for size in (*sizes, k_tiles + 1, kernel.resident_blocks)),
             kernel.resident_blocks / blocks,
             *vars(plan.tiling).values(),
@@ -118,10 +121,21 @@ class CudaRule(Rule):
     @cached_property
     def _default(self) -> tuple[float, Decisions]:
         kernels = ((self.planned(decisions), decisions) for decisions in self.shortlist())
-        ranked = [
-            (kernel.cycles(), decisions) for kernel, decisions in kernels if not kernel.fault()
-        ]
+        valid = [(kernel, decisions) for kernel, decisions in kernels if not kernel.fault()]
+        finalists = nsmallest(_FINALISTS, valid, key=lambda pair: pair[0].cycles())
+        ranked = ((self._corrected_cycles(kernel), decisions) for kernel, decisions in finalists)
         return min(ranked, key=lambda pair: pair[0])
+
+    @cached_property
+    def correction(self) -> Correction | None:
+        """The correction of this rule's cycles, if matmuls like this one were timed for it."""
+        found = shipped_corrections().get((self.chip.name, self.name))
+        sources = self.sources_a[0], self.source_b
+        is_plain = all(source.fills_sectors and not source.transposed for source in sources)
+        return found if found and is_plain and found.covers(self.oriented) else None
+
+    def _corrected_cycles(self, kernel: Kernel) -> float:
+        return kernel.cycles() * (self.correction.factor(kernel) if self.correction else 1)
 
     def _instructions(self, matmul: Matmul) -> Sequence[MatrixInstruction]:
         dtype = matmul.a.dtype

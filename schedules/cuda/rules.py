@@ -29,6 +29,36 @@ _PACKED_DEPTH = 32  # one MX block, and whole vectors of 16-bit elements for eve
 # warps_a, warps_b, warps_k, tiles_a, tiles_b, steps, stages: the order of Tiling's fields.
 Shape = tuple[int, int, int, int, int, int, int]
 
+# The blocks that won most often with a few rows and MX weights on an H100, each as warps_a,
+# warps_k, tiles_a and steps. With them go the stages of their rings; _ALL holds the whole of K.
+_ALL = 0
+_TIMED_BLOCKS = {
+    (1, 4, 1, 2): (6, _ALL),
+    (1, 4, 1, 4): (4,),
+    (1, 4, 2, 2): (4, _ALL),
+    (1, 4, 3, 2): (4, 8),
+    (1, 8, 1, 2): (6, 8),
+    (1, 8, 1, 4): (4, _ALL),
+    (1, 8, 2, 2): (4, 6, _ALL),
+    (1, 8, 2, 4): (4, _ALL),
+    (1, 8, 3, 2): (4, 6, _ALL),
+    (1, 8, 4, 2): (4, _ALL),
+    (1, 8, 5, 2): (4,),
+    (2, 2, 1, 8): (3,),
+    (2, 2, 2, 4): (4, _ALL),
+    (2, 4, 1, 2): (_ALL,),
+    (2, 4, 2, 2): (4, _ALL),
+    (2, 4, 3, 2): (4,),
+    (2, 4, 7, 2): (4,),
+    (2, 8, 2, 2): (6,),
+    (3, 4, 1, 2): (8,),
+}
+_TIMED_SPLITS = {(1, 8, 1, 2): 6, (1, 8, 3, 2): 4}
+_SMALL_BLOCKS = (
+    (1, 8, 1, 2),
+    (1, 4, 2, 2),
+)  # several share a multiprocessor, so half a prefetch may do
+
 
 class MmaRule(CudaRule):
     """Kernels in which each warp has its own matrix instruction."""
@@ -118,6 +148,8 @@ class FewRows(MmaRule):
         return {load.source for load in loads_in(self.oriented.a.value)} <= constant
 
     def shortlist(self) -> Iterable[Decisions]:
+        if self.correction:
+            return self._timed_candidates()
         shapes = [(a, 1, k, tiles, self._tiles_b, s, n) for a, k, tiles, s, n in self._blocks()]
         early = max(self.choices()["early"]) * (self._rows <= 4)
         ahead = {
@@ -125,6 +157,22 @@ class FewRows(MmaRule):
             "prefetch_kib": _PREFETCH_KIB * (self.chip.has_dependent_launch and not early),
         }
         return ({**decisions, **ahead} for decisions in self._with_each_split(shapes))
+
+    def _timed_candidates(self) -> Iterable[Decisions]:
+        """Those that a correction can tell apart. No ring is longer than K needs."""
+        rings = [(block, n, 1) for block, counts in _TIMED_BLOCKS.items() for n in counts]
+        rings += [(block, n, split) for block, n in _TIMED_SPLITS.items() for split in (2, 4)]
+        choices = self.choices()
+        found: list[tuple[int, ...]] = []
+        for block, stages, split in rings:
+            warps_a, warps_k, tiles_a, steps = block
+            shape = warps_a, 1, warps_k, tiles_a, self._tiles_b, steps
+            k_tiles = ceil_div(self.matmul.k.size, warps_k * steps * _PACKED_DEPTH * split)
+            enough = [n for n in choices["stages"] if n > k_tiles or n == stages]
+            aheads = [(_PREFETCH_KIB, 0), *[(0, 1)] * self._can_load_early]
+            aheads += [(_PREFETCH_KIB // 2, 0)] * (block in _SMALL_BLOCKS and split == 1)
+            found += [(*shape, n, split, *ahead) for n in enough[:1] for ahead in aheads]
+        return [dict(zip(choices, values, strict=True)) for values in dict.fromkeys(found)]
 
     def _blocks(self) -> list[tuple[int, int, int, int, int]]:
         """warps_a, warps_k, tiles_a, steps and stages."""
