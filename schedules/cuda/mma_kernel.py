@@ -94,6 +94,8 @@ class MmaKernel(Kernel):
 
     def cycles(self) -> float:
         plan, tiling, (blocks, k_tiles) = self.plan, self.plan.tiling, self.load
+        if self.resident_blocks == 1:  # what finds no multiprocessor waits for a second wave
+            blocks = ceil_div(self.blocks, plan.reached_multiprocessors)
         together, b = min(blocks, self.resident_blocks), self.b.panels[0]
         cost = _FEW_ROWS if plan.issue_bound else _MANY_ROWS
         is_wide = plan.tile.instruction.in_dtype == "float64"

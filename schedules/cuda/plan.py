@@ -96,6 +96,11 @@ class Plan:
         return self.tiling.split_k * self.tiling.multicast
 
     @property
+    def reached_multiprocessors(self) -> int:
+        """A cluster stays within one group of them, so large clusters leave one in eleven idle."""
+        return self.chip.multiprocessors * (10 if self.cluster > 2 else 11) // 11
+
+    @property
     def k_tiles(self) -> Expr:
         """Stages that each block works through."""
         return count_tiles(self.matmul.k, self.block_k * self.tiling.split_k)

@@ -184,8 +184,7 @@ class WgmmaKernel(Kernel):
 
     @property
     def _usable_multiprocessors(self) -> int:
-        """A cluster stays within one group of them, so large clusters leave one in eleven idle."""
-        return self.plan.chip.multiprocessors * (10 if self.plan.cluster > 2 else 11) // 11
+        return self.plan.reached_multiprocessors
 
     @property
     def _launch_registers(self) -> int:

@@ -26,7 +26,7 @@ from .tensor_maps import Strided
 _FEWEST_FLIPPED = 129  # with fewer rows memory is the limit, and flipping only lost on an H100
 _MOST_SUMS = 320  # columns, of all of a warpgroup's tiles
 _FEWEST_ROWS = 17  # below this, mma.sync's narrower tiles keep more multiprocessors busy
-# On an H100, wgmma decodes so many weights faster than mma.sync, beyond so many rows.
+# On an H100, wgmma gets through so many weights faster than mma.sync, beyond so many rows.
 _MANY_WEIGHTS, _MMA_SYNC_ROWS = 2**25, 24
 
 
@@ -54,7 +54,8 @@ class Warpgroups(CudaRule):
     @property
     def goes_first(self) -> bool:
         matmul = self.oriented
-        weights = (matmul.a.rows.size or 0) * (matmul.k.size or 0) * bool(matmul.a.quantized)
+        is_16_bit = item_bytes(matmul.b.dtype) == 2
+        weights = (matmul.a.rows.size or 0) * (matmul.k.size or 0) * is_16_bit
         is_grouped, rows = isinstance(self.matmul, GroupedMatmul), matmul.b.rows.bound or 0
         return weights >= _MANY_WEIGHTS and rows > _MMA_SYNC_ROWS and not is_grouped
 
