@@ -74,6 +74,14 @@ def test_sizes_beyond_the_timed_ones_get_a_default_near_the_formulas(weight, m, 
     assert rule.planned(rule.default()).cycles() < 1.5 * min(cycles)
 
 
+@pytest.mark.parametrize("m", [28, 32])
+def test_a_correction_leaves_no_room_for_long_blocks_to_pile_up(m):
+    rule = tn.explain(tn.matmul(m, 14336, 4096, weight="mxfp4"), SM90).rule
+    kernel = rule.planned(rule.default())
+    assert rule.correction
+    assert kernel.resident_blocks == kernel.load[0] == 1
+
+
 def test_a_survey_adds_each_trials_time(survey_times, monkeypatch, tmp_path, capsys):
     import survey
 

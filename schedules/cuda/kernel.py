@@ -121,6 +121,11 @@ class Kernel(ABC):
     def _usable_multiprocessors(self) -> int:
         return self.plan.chip.multiprocessors
 
+    @property
+    def may_pile_up(self) -> bool:
+        """Whether, after a different kernel, long blocks may share a multiprocessor needlessly."""
+        return False
+
     def fault(self) -> str | None:
         """Why the kernel cannot run, or None if it can."""
         if self.shared_bytes > self.plan.chip.shared_bytes:

@@ -123,8 +123,11 @@ class CudaRule(Rule):
         kernels = ((self.planned(decisions), decisions) for decisions in self.shortlist())
         valid = [(kernel, decisions) for kernel, decisions in kernels if not kernel.fault()]
         finalists = nsmallest(_FINALISTS, valid, key=lambda pair: pair[0].cycles())
-        ranked = ((self._corrected_cycles(kernel), decisions) for kernel, decisions in finalists)
-        return min(ranked, key=lambda pair: pair[0])
+        kernel, decisions = min(finalists, key=lambda pair: self._corrected_cycles(pair[0]))
+        # A correction knows only kernels that follow themselves, which spread evenly.
+        if kernel.may_pile_up and not finalists[0][0].may_pile_up:
+            kernel, decisions = finalists[0]
+        return self._corrected_cycles(kernel), decisions
 
     @cached_property
     def correction(self) -> Correction | None:

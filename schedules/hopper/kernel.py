@@ -133,6 +133,10 @@ class WgmmaKernel(Kernel):
         producer = _PRODUCER_REGISTERS if self._lent_registers else self.registers
         return self.plan.threads * self.registers + self.tile.lanes * producer
 
+    @property
+    def may_pile_up(self) -> bool:
+        return self.resident_blocks > self.load[0]
+
     def fault(self) -> str | None:
         plan = self.plan
         if plan.warps > _MOST_WARPGROUPS:
