@@ -54,10 +54,8 @@ _TIMED_BLOCKS = {
     (3, 4, 1, 2): (8,),
 }
 _TIMED_SPLITS = {(1, 8, 1, 2): 6, (1, 8, 3, 2): 4}
-_SMALL_BLOCKS = (
-    (1, 8, 1, 2),
-    (1, 4, 2, 2),
-)  # several share a multiprocessor, so half a prefetch may do
+# Several of these share a multiprocessor, so half a prefetch may do.
+_SMALL_BLOCKS = (1, 8, 1, 2), (1, 4, 2, 2)
 
 
 class MmaRule(CudaRule):
