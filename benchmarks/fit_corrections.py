@@ -14,6 +14,7 @@ from itertools import groupby
 
 import numpy as np
 import tvm
+from cases import REPACKED
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPRegressor
 from sklearn.preprocessing import StandardScaler
@@ -23,9 +24,11 @@ from tvm_numerics.schedules.cuda.correction import CORRECTIONS, traits_of
 from tvm_numerics.schedules.selection import rules_for
 
 CHIP = "sm_90"
-# With few rows of dense weights, the formula alone is within 3% of the best.
-RULES = {"few_rows": ("mxfp4", "mxfp4_repacked_v1", "mxfp8_e4m3", "nvfp4")}
-RULES["warpgroups"] = (*RULES["few_rows"][:2], "bfloat16", "float16")
+# The weights that each rule's network serves. float16 has the kernels of bfloat16, which was timed.
+RULES = {
+    "few_rows": ("mxfp4", REPACKED, "mxfp8_e4m3", "nvfp4"),
+    "warpgroups": ("mxfp4", REPACKED, "bfloat16", "float16"),
+}
 _HIDDEN, _PENALTY, _LAPS, _ITERATIONS = (32, 16), 10, 4, 200
 _GAIN = 10  # brings the errors to the size of the network's first outputs
 _FOCUS = 5  # a kernel counts by its speed, as a share of the best one's, to this power
@@ -151,7 +154,7 @@ def main() -> None:
                 "layers": stored_layers(*fitted(table)),
             }
         )
-    if entries:
+    if not options.check:
         CORRECTIONS.write_text(json.dumps(entries, separators=(",", ":")) + "\n")
 
 

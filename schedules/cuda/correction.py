@@ -31,8 +31,8 @@ _SCALE_VECTOR = 512  # a K of whole multiples has its MX scales in aligned 16-by
 class Correction:
     """A network from a kernel's traits to the log of a factor, which is near 1 on average."""
 
-    weights: Sequence[str]  # the formats and types that were timed
-    shortest: int  # the least N or K that was
+    weights: Sequence[str]  # the formats and types that it serves
+    shortest: int  # the least N or K that was timed
     ranges: Mapping[str, Sequence[float]]  # of each trait; values beyond are clipped
     layers: Sequence[tuple[np.ndarray, np.ndarray]]  # a matrix and a bias
 

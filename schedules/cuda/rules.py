@@ -94,9 +94,11 @@ class MmaRule(CudaRule):
     def _with_each_split(self, shapes: Iterable[Shape]) -> Iterable[Decisions]:
         fitted = {one: None for shape in shapes for one in self._fitted(shape)}
         for shape, split in product(fitted, self.splits):
-            everything = vars(Tiling(*shape, split_k=split))
-            everything[_INSTRUCTION_N] = self.instruction.n
-            yield {name: everything[name] for name in self.choices()}
+            yield self._decisions_of(Tiling(*shape, split_k=split))
+
+    def _decisions_of(self, tiling: Tiling) -> Decisions:
+        everything = vars(tiling) | {_INSTRUCTION_N: self.instruction.n}
+        return {name: everything[name] for name in self.choices()}
 
     def _fitted(self, shape: Shape) -> Iterable[Shape]:
         """With no more warps than the chip takes. Longer stages stand in for more of them."""
@@ -158,19 +160,20 @@ class FewRows(MmaRule):
 
     def _timed_candidates(self) -> Iterable[Decisions]:
         """Those that a correction can tell apart. No ring is longer than K needs."""
-        rings = [(block, n, 1) for block, counts in _TIMED_BLOCKS.items() for n in counts]
+        rings = [(block, n, 1) for block, lengths in _TIMED_BLOCKS.items() for n in lengths]
         rings += [(block, n, split) for block, n in _TIMED_SPLITS.items() for split in (2, 4)]
-        choices = self.choices()
-        found: list[tuple[int, ...]] = []
+        counts = self.choices()["stages"]
+        found: list[Tiling] = []
         for block, stages, split in rings:
             warps_a, warps_k, tiles_a, steps = block
             shape = warps_a, 1, warps_k, tiles_a, self._tiles_b, steps
             k_tiles = ceil_div(self.matmul.k.size, warps_k * steps * _PACKED_DEPTH * split)
-            enough = [n for n in choices["stages"] if n > k_tiles or n == stages]
-            aheads = [(_PREFETCH_KIB, 0), *[(0, 1)] * self._can_load_early]
-            aheads += [(_PREFETCH_KIB // 2, 0)] * (block in _SMALL_BLOCKS and split == 1)
-            found += [(*shape, n, split, *ahead) for n in enough[:1] for ahead in aheads]
-        return [dict(zip(choices, values, strict=True)) for values in dict.fromkeys(found)]
+            enough = [n for n in counts if n > k_tiles or n == stages]
+            aheads = [{"prefetch_kib": _PREFETCH_KIB}, *[{"early": 1}] * self._can_load_early]
+            if block in _SMALL_BLOCKS and split == 1:
+                aheads.append({"prefetch_kib": _PREFETCH_KIB // 2})
+            found += [Tiling(*shape, n, split, **ahead) for n in enough[:1] for ahead in aheads]
+        return map(self._decisions_of, dict.fromkeys(found))
 
     def _blocks(self) -> list[tuple[int, int, int, int, int]]:
         """warps_a, warps_k, tiles_a, steps and stages."""
