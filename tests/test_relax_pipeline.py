@@ -167,6 +167,15 @@ def test_a_cpus_activations_need_no_library(name, oracle, dtype):
     assert errors.max() <= (3 if dtype == "float32" else 1)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("place", PLACES)
+def test_silu_is_rounded_once(place, dtype):
+    x = np.linspace(-14, 14, 2000).astype(dtype)
+    found = compile_model(function_of(op.nn.silu, (x.shape, dtype)), place)(x)
+    exact = x.astype(float) / (1 + np.exp(-x.astype(float)))
+    assert accuracy.ulp_errors(found, exact, dtype).max() < 0.51
+
+
 def test_float32_is_not_rounded_unless_allowed():
     mod = function_of(op.matmul, ((64, 64), "float32"), ((64, 64), "float32"))
     assert kernels_of(mod, SM90)["matmul"].rule.instruction.in_dtype == "float64"

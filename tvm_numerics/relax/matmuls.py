@@ -10,6 +10,7 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 from ..expressions.script import Expr
+from .activations import legalize_silu
 from .graph import without_transposes
 
 _FLOAT32_SUMS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -18,7 +19,7 @@ _FUSES_WITH_EPILOGUES = {"op_pattern": 4}  # kOutEWiseFusable, in TVM's OpPatter
 
 def legalize_operators() -> Any:
     """The pass. Transposes wait until the matmuls have absorbed those that they read."""
-    ours = {"relax.matmul": _matmul, "relax.einsum": _einsum}
+    ours = {"relax.matmul": _matmul, "relax.einsum": _einsum, "relax.nn.silu": legalize_silu}
     return tvm.transform.Sequential(
         [
             relax.transform.LegalizeOps(ours, skip_ops=["relax.permute_dims"]),

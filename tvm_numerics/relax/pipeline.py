@@ -13,8 +13,8 @@ from ..descriptions.arguments import require_type
 from ..intrinsics.fragments import PIPELINE_GUARD
 from ..schedules.problem import ALLOW_TF32
 from ..targets import as_target
+from .activations import with_vector_math
 from .attention import split_attention
-from .cpu_math import with_vector_math
 from .matmuls import legalize_operators
 from .powers import expand_powers
 from .reshapes import unflatten_matmuls
