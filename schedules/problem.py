@@ -9,10 +9,19 @@ from math import prod
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from ..descriptions.formats import MxFormat
-from ..expressions.script import Expr, dtype_of, substitute, variables_in
+from ..expressions.script import (
+    Expr,
+    dtype_of,
+    item_bytes,
+    loads_in,
+    nodes_in,
+    substitute,
+    variables_in,
+)
 
 # A function attribute: float32 inputs may be rounded to tf32.
 ALLOW_TF32 = "numerics.allow_tf32"
@@ -105,6 +114,26 @@ class Matmul:
     def stores_along_a(self) -> bool:
         """Whether neighbouring rows of `a` give neighbours in the first output."""
         return self.is_contiguous(target_of(self.outputs[0]), self.a.rows)
+
+    @cached_property
+    def residuals(self) -> list[Expr]:
+        """The outputs' loads of 16 bits or more that have the first one's shape and indices."""
+        first = self.outputs[0]
+        return [
+            load
+            for load in loads_in([output.value for output in self.outputs])
+            if item_bytes(dtype_of(load)) > 1
+            and tvm_ffi.structural_equal(
+                [load.source.shape, load.indices], [first.buffer.shape, first.indices]
+            )
+        ]
+
+    @cached_property
+    def indexes_by_result(self) -> bool:
+        """Whether an output may look a sum up in a table, where a sum of junk could do harm."""
+        values = [output.value for output in self.outputs]
+        derived = {self.result, *(let.var for let in nodes_in(values, tirx.Let))}
+        return any(derived & variables_in(load.indices) for load in loads_in(values))
 
     def uniform_stride(self, access: Expr, axis: Axis) -> Expr | None:
         """The stride along an axis, if it is the same where its iterators carry over."""

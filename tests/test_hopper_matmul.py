@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from model_support import compiled
 from mx_support import FORMATS
 from random_workloads import Workload, function
 from support import (
@@ -138,6 +139,39 @@ def test_each_scale_midway_through_a_tile(device, dtype, weight):
     expected = a.astype(float) @ w[is_finite].T
     np.testing.assert_allclose(c[:, is_finite], expected, rtol=2**-22, atol=2.0**-126)
     assert np.isnan(c[:, np.isnan(w).any(1)]).all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("multicast", "flip"), [(1, 0), (2, 0), (2, 1)])
+def test_a_last_tile_of_any_height(device, multicast, flip):
+    """Its box is shorter, so the rest of the tile holds what the tile before it left."""
+    random, target, (n, k) = np.random.default_rng(0), target_of(device), (136, 192)
+    rule = rules_for(tn.matmul("m", n, k, "float16"), target)[0]
+    tiling = {"width": 64, "steps": 4, "multicast": multicast, "flip": flip}
+    kernel = compiled(with_decisions(rule, rule.completed(tiling)), target, device)
+    w = small_integers(random, (n, k), "float16")
+    for m in range(1, 200) if device == "gpu" else (1, 17, 64, 65, 127, 137):
+        a, c = small_integers(random, (m, k), "float16"), poisoned((m, n), "float16")
+        kernel(a, w, c)
+        np.testing.assert_array_equal(c, a.astype(float) @ w.astype(float).T, f"{m} rows")
+
+
+def test_no_sum_of_junk_is_looked_up_in_a_table():
+    """The emulator stops at a read outside the table, as a NaN for an index would make."""
+    a, w, table = (te.placeholder(shape, "float16") for shape in ((40, 64), (72, 64), (65,)))
+    r = te.reduce_axis((0, 64))
+    sums = te.compute((40, 72), lambda i, j: te.sum(a[i, r].astype("float32") * w[j, r], r))
+    c = te.compute((40, 72), lambda i, j: table[sums[i, j].astype("int32")])
+    rule = rules_for(te.create_prim_func([a, w, table, c]), target_of("emulator"))[0]
+    func = with_decisions(rule, rule.completed({"width": 64, "steps": 4}))
+    inputs = (
+        np.tri(40, 64, dtype="float16"),
+        np.ones((72, 64), "float16"),
+        -np.arange(65, dtype="f2"),
+    )
+    result = poisoned((40, 72), "float16")
+    run(func, SM90, "emulator", *inputs, result)
+    np.testing.assert_array_equal(result.T, np.tile(-np.arange(1, 41), (72, 1)))
 
 
 def test_two_short_stages_of_scales_compile():

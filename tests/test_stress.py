@@ -1,5 +1,7 @@
 """Random workloads, on random rules and decisions, give exact results on every target."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from metal_support import METAL
@@ -69,6 +71,13 @@ def test_a_grouped_matmul_of_one_column_that_no_rule_takes(target):
 def test_repacked_scales_whose_lines_are_not_aligned(device, m, n):
     work = Workload(m, n, 384, weight=REPACKED)
     check(work, target_of(device), device, np.random.default_rng(2))
+
+
+@seeds_on_devices(6, 40)
+def test_residuals_of_any_type(device, seed):
+    random = np.random.default_rng([seed, 4])
+    work = replace(draw(random, LARGE if device == "gpu" else SMALL), epilogue="residual")
+    check(work, target_of(device), device, random)
 
 
 @pytest.mark.parametrize("seed", range(4))

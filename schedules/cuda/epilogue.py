@@ -6,12 +6,12 @@ whichever way the output lies.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -22,6 +22,7 @@ from ...expressions.script import (
     Expr,
     Window,
     alias,
+    dtype_of,
     item_bytes,
     loads_in,
     partly_unrolled,
@@ -30,6 +31,7 @@ from ...expressions.script import (
     unrolled,
     variables_in,
     when,
+    with_loads_replaced,
 )
 from ...expressions.stochastic import Rounding
 from ...intrinsics.fragments import each_lane
@@ -43,6 +45,16 @@ from .synchronization import sync_block, sync_cluster
 
 _VECTOR_BYTES = 16
 _UNROLL = 4
+_FETCHED_VECTORS = 8  # of residuals, that a thread loads before it stores any result
+
+_Runs = Sequence[tuple[Expr, Window]]  # each residual's load, and its values along a vector
+
+
+class _Vector(NamedTuple):
+    """Its first row and column, in the staging tile and in the output."""
+
+    local: tuple[Expr, Expr]
+    position: tuple[Expr, Expr]
 
 
 class Epilogue:
@@ -120,30 +132,56 @@ class Epilogue:
             matmul.vector_width(target_of(out), self.axes[1], widest) for out in matmul.outputs
         )
 
+    @cached_property
+    def _used(self) -> list[int]:
+        return [rows_in_use(*pair) for pair in zip(self.axes, self.extents, strict=True)]
+
+    @cached_property
+    def _vectors(self) -> int:
+        """Of one band. The blocks of a cluster each finish an equal share of them."""
+        return min(self._used[0], self.shape[1]) * (self._used[1] // self._width)
+
     def _write_share(self, staging: Buffer, place: Place, first_row: Expr) -> None:
-        """The blocks of a cluster each finish an equal share of the band's vectors."""
-        threads, split = self.plan.threads, self.plan.tiling.split_k
-        used = [rows_in_use(*pair) for pair in zip(self.axes, self.extents, strict=True)]
-        rows, per_row = min(used[0], self.shape[1]), used[1] // self._width
-        share = ceil_div(rows * per_row, split)
-        with (
-            each_lane(self.plan.tile.lanes) as lane,
-            partly_unrolled("round", ceil_div(share, threads), _UNROLL) as number,
+        plan, residuals = self.plan, self.plan.matmul.residuals
+        rounds = ceil_div(self._vectors, plan.tiling.split_k * plan.threads)
+        with each_lane(plan.tile.lanes) as lane:
+            vector_of = partial(self._own_vector, place, first_row, lane)
+            if rounds == 1 or not residuals:
+                with partly_unrolled("round", rounds, _UNROLL) as n, vector_of(n, rounds) as vector:
+                    self._write(staging, place, vector, [])
+                return
+            # The compiler moves no load above a store, so each round would wait for memory.
+            laps = ceil_div(rounds, max(_FETCHED_VECTORS // len(residuals), 1))
+            count = ceil_div(rounds, laps)
+            with T.serial(laps, unroll=False) as lap:
+                held = [scratch("held", count * self._width, dtype_of(x)) for x in residuals]
+                for step in (self._fetch, partial(self._write, staging)):
+                    with (
+                        unrolled("round", count) as n,
+                        vector_of(lap * count + n, laps * count) as vector,
+                    ):
+                        runs = (Window(values, (n * self._width,)) for values in held)
+                        step(place, vector, list(zip(residuals, runs, strict=True)))
+
+    @contextmanager
+    def _own_vector(
+        self, place: Place, first_row: Expr, lane: Expr, number: Expr, rounds: int
+    ) -> Iterator[_Vector]:
+        """Run the body for the thread's vector in one of so many rounds, if it has one."""
+        threads, split, used = self.plan.threads, self.plan.tiling.split_k, self._used
+        share, per_row = ceil_div(self._vectors, split), used[1] // self._width
+        within_share = number * threads + place.warp * self.plan.tile.lanes + lane
+        vector = place.rank * share + within_share
+        local = (vector // per_row, vector % per_row * self._width)
+        firsts = self._oriented(place.first_a, place.first_b)
+        position = firsts[0] + (first_row + local[0]), firsts[1] + local[1]
+        with when(
+            rounds * threads == share or within_share < share,
+            self._vectors % split == 0 or vector < self._vectors,
+            used[0] % min(used[0], self.shape[1]) == 0 or first_row + local[0] < used[0],
+            *map(place.has_row, position, self.axes, used),
         ):
-            within_share = number * threads + place.warp * self.plan.tile.lanes + lane
-            vector = place.rank * share + within_share
-            local = (vector // per_row, vector % per_row * self._width)
-            firsts = self._oriented(place.first_a, place.first_b)
-            position = firsts[0] + (first_row + local[0]), firsts[1] + local[1]
-            with when(
-                share % threads == 0 or within_share < share,
-                rows * per_row % split == 0 or vector < rows * per_row,
-                used[0] % rows == 0 or first_row + local[0] < used[0],
-                *map(place.has_row, position, self.axes, used),
-            ):
-                totals = self._totals(staging, *local)
-                for output in self.plan.matmul.outputs:
-                    self._write(output, totals, place, *position)
+            yield _Vector(local, position)
 
     def _totals(self, staging: Buffer, row: Expr, column: Expr) -> Buffer:
         tiling, width = self.plan.tiling, self._width
@@ -172,21 +210,43 @@ class Epilogue:
         mnemonic = f"ld.shared::cluster{vector}.{ELEMENT_TYPES[self.dtype].ptx}"
         T.evaluate(T.ptx[mnemonic](*targets, address))
 
-    def _write(self, output: Any, totals: Buffer, place: Place, row: Expr, column: Expr) -> None:
-        result, width = self.plan.matmul.result, self._width
+    def _at(self, place: Place, vector: _Vector, expr: Expr, i: Expr) -> Expr:
+        """An expression of the iterators, at one of a vector's elements."""
+        row, column = vector.position
+        position = self.axes[0].at(row) | self.axes[1].at(column + i)
+        return evaluate_at(expr, self.plan.matmul.batch.at(place.batch), position)
+
+    def _words(self, access: Expr) -> int:
+        """How many words an access's vectors have, or 0 if its elements go one by one."""
+        words = self._width * item_bytes(dtype_of(access)) // 4
+        is_whole = self.plan.matmul.vector_width(access, self.axes[1], self._width) == self._width
+        return words if self._width > 1 and is_whole and words <= 4 else 0
+
+    def _fetch(self, place: Place, vector: _Vector, runs: _Runs) -> None:
+        for load, run in runs:
+            if words := self._words(load):
+                source = alias("input", self._at(place, vector, load, 0), words)
+                store(
+                    alias("run", run[0], words)[neighbours(0, words)], source[neighbours(0, words)]
+                )
+            else:
+                with unrolled("i", self._width) as i:
+                    store(run[i], self._at(place, vector, load, i))
+
+    def _write(self, staging: Buffer, place: Place, vector: _Vector, runs: _Runs) -> None:
+        result, totals = self.plan.matmul.result, self._totals(staging, *vector.local)
 
         def at(expr: Expr, i: Expr) -> Expr:
-            position = self.axes[0].at(row) | self.axes[1].at(column + i)
-            return evaluate_at(
-                expr,
-                self.plan.matmul.batch.at(place.batch),
-                position,
-                {result: totals[i].astype(result.ty.dtype)},
-            )
+            expr = with_loads_replaced(expr, [(load, run[i]) for load, run in runs])
+            total = totals[i].astype(result.ty.dtype)
+            return evaluate_at(self._at(place, vector, expr, i), {result: total})
 
-        dtype = output.buffer.dtype
-        words = width * item_bytes(dtype) // 4
-        if width == 1 or not 1 <= words <= 4:
+        for output in self.plan.matmul.outputs:
+            self._store(output, at)
+
+    def _store(self, output: Any, at: Callable[[Expr, Expr], Expr]) -> None:
+        width, words = self._width, self._words(target_of(output))
+        if not words:
             with unrolled("i", width) as i:
                 store(at(target_of(output), i), at(output.value, i))
             return
@@ -199,12 +259,20 @@ class Epilogue:
         store(alias("output", at(target_of(output), 0), words)[neighbours(0, words)], packed)
 
 
-def rounded_result(plan: Plan, place: Place, a: Expr, b: Expr, total: Expr) -> Expr:
+def rounded_result(
+    plan: Plan,
+    place: Place,
+    a: Expr,
+    b: Expr,
+    total: Expr,
+    loaded: Sequence[tuple[Expr, Expr]] = (),
+) -> Expr:
     """The value of the only output at rows `a` and `b` of the block, given their sum.
 
-    The caller drops results that lie past an edge; the output's own loads stay inside here.
+    `loaded` pairs some of the value's loads with their results. The caller drops results that lie
+    past an edge; the other loads stay inside here.
     """
-    matmul, value = plan.matmul, plan.matmul.outputs[0].value
+    matmul, value = plan.matmul, with_loads_replaced(plan.matmul.outputs[0].value, loaded)
     given = matmul.batch.at(place.batch) | {matmul.result: total.astype(matmul.result.ty.dtype)}
     inside = dict(given)
     for axis, row, tile in (

@@ -6,6 +6,7 @@ holds the last squares back until the tensor cores are at work on its next tile.
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from math import prod
@@ -13,8 +14,6 @@ from math import prod
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from ...descriptions.layouts import weigh_bits
-from ...descriptions.wgmma import SWIZZLE_BYTES
 from ...expressions.script import (
     Buffer,
     Expr,
@@ -29,17 +28,14 @@ from ...expressions.script import (
 from ...expressions.stochastic import Rounding
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.hopper_ptx import fence_async_proxy, store_matrices
-from ...passes.swizzle import conflict_free_toggles
 from ..cuda.epilogue import rounded_result
 from ..cuda.plan import Place, Plan
 from ..cuda.results import evaluate_run, tame_nans
 from ..cuda.synchronization import sync_some
-from ..tiles import ceil_div
+from .residuals import Reader, Runs
+from .squares import RUN, RUN_COLUMNS, SIDE, SQUARE_RUNS, Squares
 from .tensor_maps import Strided
 
-SIDE = SWIZZLE_BYTES // 2  # of a square of 16-bit results
-_RUN = 8  # a lane's part of the four 8 x 8 matrices of one stmatrix, 16 columns in all
-_SQUARE_RUNS = SIDE // 16
 _BUFFERS = 2
 
 
@@ -50,15 +46,17 @@ class AsyncStore:
         self.plan, self._tensor = plan, tensor
         (output,) = plan.matmul.outputs
         self.dtype = output.buffer.dtype
-        self._runs = plan.tiling.tiles_a * plan.block_b // 16
-        self._squares = plan.tiling.tiles_a * ceil_div(plan.block_b, SIDE)
-        self._buffers = min(_BUFFERS, self._squares)
+        self._runs = plan.tiling.tiles_a * plan.block_b // RUN_COLUMNS
+        self._squares = Squares(plan)
+        self._buffers = min(_BUFFERS, self._squares.count)
         self.shape = plan.warps, self._buffers, SIDE, SIDE
         self.bytes = 2 * prod(self.shape)
-        self.swizzle = conflict_free_toggles(((1, 0), (2, 0), (4, 0)), SIDE, 2)
+        self.read_residuals: Reader = lambda *_: nullcontext(())
 
-        per_square = _SQUARE_RUNS * _RUN // 2
-        self._held = min(plan.tiling.holds, self._squares - 1, max(free_registers, 0) // per_square)
+        per_square = SQUARE_RUNS * RUN // 2
+        self._held = min(
+            plan.tiling.holds, self._squares.count - 1, max(free_registers, 0) // per_square
+        )
         self.registers = self._held * per_square
 
     @staticmethod
@@ -69,11 +67,11 @@ class AsyncStore:
 
     def encode(self) -> None:
         """On the host: describe the output."""
-        self.map = self._tensor.encode("output_map", (SIDE, SIDE))
+        self.maps = [self._tensor.encode("output_map", (SIDE, SIDE))]
 
     def allocate(self) -> None:
         """Declare the registers that outlast a tile."""
-        self._words = scratch("results", self._runs * _RUN // 2, "uint32")
+        self._words = scratch("results", self._runs * RUN // 2, "uint32")
         self._origin = scratch("origin", 3, "int32")
         for registers in (self._words, self._origin):
             with unrolled("n", int(registers.shape[0])) as n:
@@ -86,7 +84,7 @@ class AsyncStore:
         with each_lane(self.plan.tile.lanes) as lane, when(k_tile < self._held):
             for n in range(self._held):
                 with when(has_previous, k_tile == tirx.min(n, self.plan.k_tiles - 1)):
-                    self._write(staging, warp, lane, self._squares - self._held + n)
+                    self._write(staging, warp, lane, self._squares.count - self._held + n)
 
     def emit(self, staging: Buffer, sums: Buffer, place: Place) -> None:
         """Round the warpgroup's sums, and start writing each square as soon as it is rounded."""
@@ -101,20 +99,21 @@ class AsyncStore:
                 store(self._origin[n], tirx.convert(index).astype("int32"))
             with unrolled("i", tiles) as i, unrolled("run", self._runs // tiles) as own:
                 run = i * (self._runs // tiles) + own
-                value_at = partial(self._value, sums, place, lane, run)
-                values = evaluate_run(_RUN, value_at, has_cvt_rs=False, is_tame=is_tame)
-                words = alias("words", values[0], _RUN // 2)
-                with unrolled("n", _RUN // 2) as n:
-                    store(self._words[run * (_RUN // 2) + n], words[n])
-                square = i * (self._squares // tiles) + own // _SQUARE_RUNS
-                is_last = tirx.any((own + 1) % _SQUARE_RUNS == 0, own + 1 == self._runs // tiles)
-                with when(is_last, square < self._squares - self._held):
+                square = i * self._squares.per_tile + own // SQUARE_RUNS
+                with self.read_residuals(place.warp, lane, square, own) as residuals:
+                    value_at = partial(self._value, sums, residuals, place, lane, run)
+                    values = evaluate_run(RUN, value_at, has_cvt_rs=False, is_tame=is_tame)
+                words = alias("words", values[0], RUN // 2)
+                with unrolled("n", RUN // 2) as n:
+                    store(self._words[run * (RUN // 2) + n], words[n])
+                is_last = tirx.any((own + 1) % SQUARE_RUNS == 0, own + 1 == self._runs // tiles)
+                with when(is_last, square < self._squares.count - self._held):
                     self._write(staging, place.warp, lane, square)
 
     def finish(self, staging: Buffer, warp: Expr, has_previous: Expr) -> None:
         """After the last tile: write what is held, and keep the staging buffers until read."""
         with each_lane(self.plan.tile.lanes) as lane:
-            for square in range(self._squares - self._held, self._squares):
+            for square in range(self._squares.count - self._held, self._squares.count):
                 with when(has_previous):
                     self._write(staging, warp, lane, square)
             _await_reads(lane, pending=0)
@@ -127,36 +126,31 @@ class AsyncStore:
         return self.dtype == "bfloat16" and bool(rounding and rounding.value.same_as(matmul.result))
 
     def _write(self, staging: Buffer, warp: Expr, lane: Expr, square: Expr) -> None:
-        plan, transposed = self.plan, self.plan.matmul.stores_along_a
-        per_tile, buffer = self._squares // plan.tiling.tiles_a, square % self._buffers
-        # Where squares do not fill the tile, the last one overlaps its neighbour.
-        i, first_b = square // per_tile, tirx.min(square % per_tile * SIDE, plan.block_b - SIDE)
-        if self._squares % self._buffers:  # the last square has had this buffer too
+        plan, squares, buffer = self.plan, self._squares, square % self._buffers
+        i, first_b = squares.start(square)
+        if self._squares.count % self._buffers:  # the last square has had this buffer too
             with when(square == 0):
                 _await_reads(lane, pending=0)
         _await_reads(lane, pending=self._buffers - 1)
         sync_some(warp + 1, plan.tile.lanes)
-        with unrolled("part", _SQUARE_RUNS) as part:
-            run = (i * plan.block_b + first_b) // 16 + part
-            # Lane l names row l % 8 of matrix l // 8, which .trans stores as a column.
-            a = weigh_bits(lane, [0, 0, 0, 8, 0, 16, 32]) + (0 if transposed else lane % 8)
-            b = weigh_bits(lane, [0, 0, 0, 0, 8]) + (lane % 8 if transposed else 0) + 16 * part
-            target = staging[(warp, buffer, *((b, a) if transposed else (a, b)))]
-            store_matrices(target, Window(self._words, (run * (_RUN // 2),)), transposed)
+        with unrolled("part", SQUARE_RUNS) as part:
+            run = (i * plan.block_b + first_b) // RUN_COLUMNS + part
+            target = staging[(warp, buffer, *squares.named_by(lane, RUN_COLUMNS * part))]
+            store_matrices(target, Window(self._words, (run * (RUN // 2),)), squares.transposed)
         T.evaluate(fence_async_proxy())
         sync_some(warp + 1, plan.tile.lanes)
         with when(lane == 0):
-            corner = self._origin[0] + i * SIDE, self._origin[1] + first_b
-            corner = corner if transposed else corner[::-1]
-            self.map.store(staging[warp, buffer, 0, 0], (*corner, self._origin[2]))
+            corner = squares.corner(square, *(self._origin[n] for n in range(3)))
+            self.maps[0].store(staging[warp, buffer, 0, 0], corner)
 
-    def _value(self, sums: Buffer, place: Place, lane: Expr, run: Expr, n: Expr) -> Expr:
+    def _value(
+        self, sums: Buffer, residuals: Runs, place: Place, lane: Expr, run: Expr, n: Expr
+    ) -> Expr:
         layout = self.plan.tile.layout("C")
-        i, element = run * _RUN // layout.elements, run * _RUN % layout.elements + n
+        i, element = run * RUN // layout.elements, run * RUN % layout.elements + n
         a, b = layout.position(lane, element)
-        return rounded_result(
-            self.plan, place, place.warp_a + i * SIDE + a, b, sums[i, 0, lane, element]
-        )
+        total, loaded = sums[i, 0, lane, element], [(load, own[n]) for load, own in residuals]
+        return rounded_result(self.plan, place, place.warp_a + i * SIDE + a, b, total, loaded)
 
 
 def _await_reads(lane: Expr, pending: int) -> None:

@@ -26,7 +26,7 @@ from ..cuda.kernel import Kernel
 from ..cuda.mx_operand import MxOperand
 from ..cuda.operands import SHARED, registers_of
 from ..cuda.panels import NARROWEST_COPY, Cursor, Panel
-from ..cuda.plan import Plan
+from ..cuda.plan import Place, Plan
 from ..cuda.synchronization import await_previous_kernel, sync_block, sync_cluster, sync_some
 from ..problem import Matmul
 from ..sources import Source
@@ -35,8 +35,10 @@ from .async_store import AsyncStore
 from .coded_products import BlockScaledProducts, CodedProducts
 from .operands import BoxedPanel, CodeGather
 from .products import Products, PromotedProducts, Stage
+from .residuals import Residual, ResidualLoads
 from .ring import EMPTY, FULL, Ring, initialize
 from .shortcut import Shortcut
+from .squares import SQUARE_SWIZZLE, Squares
 from .tensor_maps import Strided
 
 _SPARE_REGISTERS = 32
@@ -57,6 +59,7 @@ class Tensors:
     a: Strided
     b: Strided
     output: Strided | None
+    residuals: Sequence[Residual]
 
 
 class WgmmaKernel(Kernel):
@@ -89,8 +92,11 @@ class WgmmaKernel(Kernel):
             self.products = kind(self.tile, self.a, self.b)
         self._slabbed = [self.b] if self.weights else [self.a, self.b]  # what wgmma reads itself
         self.epilogue = Epilogue(plan, sync=partial(sync_some, 1, plan.threads))
+        self._residuals = None
         if tensors.output and AsyncStore.suits(plan):
             self.epilogue = AsyncStore(plan, tensors.output, self._free_registers)
+            loads = ResidualLoads(Squares(plan), tensors.residuals, of_b.bytes)
+            self._residuals = loads if loads.residuals else None
 
     @property
     def is_persistent(self) -> bool:
@@ -207,15 +213,17 @@ class WgmmaKernel(Kernel):
         swizzles = (
             {self.a.panel.source.name + "_tile": self.weights.swizzle()} if self.weights else {}
         )
-        if isinstance(self.epilogue, AsyncStore):
-            swizzles["staging"] = self.epilogue.swizzle
+        if self.is_persistent:
+            swizzles["staging"] = SQUARE_SWIZZLE
+        if self._residuals:
+            swizzles["residual_tile"] = SQUARE_SWIZZLE
         return swizzles
 
     def _emit(self, launch: ExitStack) -> None:
         plan = self.plan
-        mapped: list[BoxedPanel | AsyncStore] = [self.a, self.b]
+        mapped: list[BoxedPanel | AsyncStore | ResidualLoads] = [self.a, self.b]
         if isinstance(self.epilogue, AsyncStore):
-            mapped.append(self.epilogue)
+            mapped += [self.epilogue, *filter(None, [self._residuals])]
         for tensor in mapped:
             tensor.encode()
         group = self._launch(launch, plan.warps + 1)
@@ -224,8 +232,8 @@ class WgmmaKernel(Kernel):
         barriers = self._carve("barriers", self._tile_bytes, shape, "uint64")
 
         with each_lane(self.tile.lanes) as lane, when(group == plan.warps, lane == 0):
-            for tensor in mapped:
-                tensor.map.prefetch()
+            for tensor_map in (one for tensor in mapped for one in tensor.maps):
+                tensor_map.prefetch()
             initialize(barriers, self._arrivals)
         with when(group == 0):
             self._prefetch(self.panels[1:], 0)
@@ -261,18 +269,36 @@ class WgmmaKernel(Kernel):
                     cursor = Cursor(ring.slot, place.rank * plan.k_tiles + named("k_tile", number))
                     ring.wait()
                     with when(lane == 0):
-                        ring.expect(self.a.panel.bytes + self.b.panel.bytes)
+                        ring.expect(self.a.bytes_at(place) + self.b.bytes_at(place))
                         for boxed in (self.a, self.b):
                             boxed.load(tiles[boxed.panel], place, cursor, ring.full, self._rank)
                     for panel in self.scales:
                         copy_panel(panel, tiles[panel], place, cursor)
                         ring.expect_own_copies(panel.is_asynchronous)
                     ring.advance()
+                if self._residuals:
+                    self._produce_residuals(self._residuals, ring, place, lane)
             # Its own copies, and the other blocks' releases, must find this block still there.
             if self.scales or plan.tiling.multicast > 1:
                 with T.serial(plan.tiling.stages, unroll=False):
                     ring.wait()
                     ring.advance()
+
+    def _produce_residuals(
+        self, loads: ResidualLoads, ring: Ring, place: Place, lane: Expr
+    ) -> None:
+        view = self._carve_residuals(loads)
+        for squares in loads.slots():
+            ring.wait()
+            with when(lane == 0):
+                loads.load(view, ring, place, squares)
+            for panel in self.scales:  # the barrier counts on these arrivals in every phase
+                ring.expect_own_copies(panel.is_asynchronous)
+            ring.advance()
+
+    def _carve_residuals(self, loads: ResidualLoads) -> Buffer:
+        """The ring of B, which comes first in the pool."""
+        return self._carve("residual_tile", 0, loads.shape, "uint16")
 
     def _consume(self, tiles: dict[Panel, Buffer], barriers: Buffer, group: Expr) -> None:
         plan, ring, staging = self.plan, Ring(barriers, FULL), self._carve_staging()
@@ -298,6 +324,9 @@ class WgmmaKernel(Kernel):
 
         if overlapping:
             overlapping.allocate()
+            if loads := self._residuals:
+                view, release = self._carve_residuals(loads), partial(release_previous, True)
+                overlapping.read_residuals = loads.reader(view, ring, release)
         with self._each_job() as job:
             place, sums = self._place(job, group), self._cleared_sums()
             shortcut = Shortcut.before(self.products)

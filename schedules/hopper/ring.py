@@ -54,7 +54,7 @@ class Ring:
         store(self._parity, self._parity ^ wraps.astype("int32"))
         store(self.slot, tirx.Select(wraps, 0, self.slot + 1))
 
-    def expect(self, size: int) -> None:
+    def expect(self, size: Expr) -> None:
         """As producer: the slot is full once this many bytes of TMA loads have landed."""
         expect_bytes(self.full, size)
 

@@ -19,8 +19,9 @@ from ..problem import Declined, Matmul, target_of
 from ..rule import Decisions
 from ..sources import Source, sources_of
 from ..tiles import ceil_div
-from .async_store import SIDE
 from .kernel import Tensors, WgmmaKernel
+from .residuals import residuals_in
+from .squares import SIDE
 from .tensor_maps import Strided
 
 _FEWEST_FLIPPED = 129  # with fewer rows memory is the limit, and flipping only lost on an H100
@@ -112,7 +113,9 @@ class Warpgroups(CudaRule):
             sources_a = sources_of("a", matmul.a, matmul)
             (source_b,) = sources_of("b", matmul.b, matmul)
         a, b = (self._addressable(source, matmul) for source in (sources_a[0], source_b))
-        return Tensors(matmul, sources_a, source_b, a, b, _output_of(matmul))
+        output = _output_of(matmul)
+        residuals = residuals_in(matmul) if output else []
+        return Tensors(matmul, sources_a, source_b, a, b, output, residuals)
 
     def _addressable(self, source: Source, matmul: Matmul) -> Strided:
         axes = (source.rows, source.columns)[:: 1 if source.transposed else -1]
@@ -134,5 +137,4 @@ def _output_of(matmul: Matmul) -> Strided | None:
         return None
     if len(matmul.outputs) > 1 or item_bytes(matmul.outputs[0].buffer.dtype) != 2:
         return None
-    axes = (matmul.a.rows, matmul.b.rows)[:: 1 if matmul.stores_along_a else -1]
-    return Strided.of(target_of(matmul.outputs[0]), axes[0], axes[1], matmul)
+    return Strided.of_results(target_of(matmul.outputs[0]), matmul)

@@ -34,7 +34,13 @@ class Strided:
         first = evaluate_at(access, *(axis.at(0) for axis in axes))
         return cls(tvm.sym.Analyzer().simplify(first), axes, tuple(strides[1:]))
 
-    def encode(self, name: str, box: tuple[int, int], rounds_to_tf32: bool = False) -> TensorMap:
+    @classmethod
+    def of_results(cls, access: Expr, matmul: Matmul) -> Strided | None:
+        """The same, for an access with an element for each result, that runs as the output does."""
+        axes = (matmul.a.rows, matmul.b.rows)[:: 1 if matmul.stores_along_a else -1]
+        return cls.of(access, axes[0], axes[1], matmul)
+
+    def encode(self, name: str, box: tuple[Expr, int], rounds_to_tf32: bool = False) -> TensorMap:
         """On the host: describe boxes of (lines, width), swizzled over their width."""
         extents = [axis.extent for axis in self.axes]
         return TensorMap.encode(name, self.first, extents, self.strides, box, rounds_to_tf32)

@@ -167,6 +167,15 @@ def substitute(root: Node, values: Mapping[Any, Expr]) -> Node:
     return tvm_ffi.structural_map(root, (tvm.ir.Var, lambda var: values.get(var, var)))
 
 
+def with_loads_replaced(root: Node, pairs: Sequence[tuple[Expr, Expr]]) -> Node:
+    """`root` with the second of each pair wherever it has the first, a load."""
+
+    def replaced(load: Expr) -> Expr:
+        return next((new for old, new in pairs if tvm_ffi.structural_equal(load, old)), load)
+
+    return tvm_ffi.structural_map(root, (tvm.ir.TensorLoad, replaced)) if pairs else root
+
+
 def with_distinct_lets(func: Any) -> Any:
     """An expression that is used twice binds its Let's variable twice, which TVM refuses."""
     if not nodes_in(func.body, tirx.Let):

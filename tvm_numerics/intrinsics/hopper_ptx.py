@@ -1,4 +1,4 @@
-"""Hopper's fences, barriers and stmatrix, as both the rules and the groups emit them."""
+"""Hopper's fences, barriers and matrix moves, as both the rules and the groups emit them."""
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -37,12 +37,20 @@ def init_barrier(address: Expr, arrivals: int) -> None:
     T.evaluate(T.ptx["mbarrier.init.shared.b64"](address, u32(arrivals)))
 
 
-def expect_bytes(address: Expr, size: int) -> None:
+def expect_bytes(address: Expr, size: Expr) -> None:
     """Arrive at an mbarrier, and have its phase also wait for so many bytes of TMA loads."""
-    T.evaluate(T.ptx["mbarrier.arrive.expect_tx.shared.b64"](address, u32(size)))
+    T.evaluate(
+        T.ptx["mbarrier.arrive.expect_tx.shared.b64"](address, tirx.convert(size).astype("uint32"))
+    )
 
 
 def store_matrices(row: Expr, words: Buffer, transposed: bool = False) -> None:
     """Store four 8 x 8 matrices of 16-bit values. `row` starts the row that this lane names."""
     instruction = T.ptx[f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"]
     T.evaluate(instruction(tirx.address_of(row), *(words[n] for n in range(4))))
+
+
+def load_matrices(words: Buffer, row: Expr, transposed: bool) -> None:
+    """The reverse of `store_matrices`."""
+    instruction = T.ptx[f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"]
+    T.evaluate(instruction(*(words[n] for n in range(4)), tirx.address_of(row)))

@@ -30,7 +30,7 @@ class TensorMap:
         first: Expr,
         extents: Sequence[Expr],
         strides: Sequence[Expr],
-        box: tuple[int, int],
+        box: tuple[Expr, int],
         rounds_to_tf32: bool = False,
     ) -> TensorMap:
         """On the host: describe boxes of (lines, width), swizzled over their width.
