@@ -9,11 +9,12 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..expressions.script import named, nodes_in
+from ..expressions.script import Expr, all_of, named, nodes_in
 from ..passes.accesses import with_root
 from ..passes.swizzle import SWIZZLES
 from .grouped import GroupedMatmul
 from .problem import Axis, Matmul
+from .rule import Ranges
 
 # The ends of the ranges, for each kind of target. One more kernel takes all that is above them.
 _BOUNDS = {
@@ -65,15 +66,22 @@ class DynamicRows:
             return self._with(Axis(self.axis.iterators, (1,) * len(self.axis.extents)))
         return self._with(replace(self.axis, limit=bound))
 
-    def branch(self, kernels: Sequence[tuple[int, Any]], otherwise: Any) -> Any:
-        """One PrimFunc that runs the first kernel whose bound holds the rows."""
+    def branch(self, kernels: Sequence[tuple[Ranges, Any]], otherwise: Any) -> Any:
+        """One PrimFunc that runs the first kernel whose ranges hold the rows."""
         rows = self.axis.extent
         body, swizzles = otherwise.body.block.body, _distinct_swizzles(otherwise, "_any")
-        for bound, kernel in reversed(kernels):
-            swizzles |= _distinct_swizzles(kernel, f"_{bound}")
-            body = tirx.IfThenElse(rows <= bound, kernel.body, body)
+        for number, (ranges, kernel) in reversed(list(enumerate(kernels))):
+            swizzles |= _distinct_swizzles(kernel, f"_{number}")
+            body = tirx.IfThenElse(self._is_within(ranges), kernel.body, body)
         func = with_root(otherwise, body=tirx.IfThenElse(rows > 0, body, None))
         return func.with_attr(SWIZZLES, swizzles) if swizzles else func
+
+    def _is_within(self, ranges: Ranges) -> Expr:
+        rows = self.axis.extent
+        tests = (
+            all_of([low <= 1 or rows >= low, high is None or rows <= high]) for low, high in ranges
+        )
+        return tirx.any(*tests)
 
     def _with(self, rows: Axis) -> Matmul:
         operand = replace(getattr(self.matmul, self.side), rows=rows)

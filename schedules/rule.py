@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -18,11 +19,21 @@ from .problem import Declined, Matmul, Operand
 
 Decisions = Mapping[str, int]
 
+Ranges = Sequence[tuple[int, int | None]]  # both ends count, and None is no end
+
 RECORD_VERSION = 1
 VERSION_KEY = "numerics.version"
 PROBLEM_KEY = "numerics.problem"
 RULE_KEY = "numerics.rule"
 _DECISION_PREFIX = "numerics.decision."
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Other decisions, for some numbers of dynamic rows."""
+
+    decisions: Decisions
+    ranges: Ranges
 
 
 class Rule(ABC):
@@ -73,6 +84,10 @@ class Rule(ABC):
     def goes_first(self) -> bool:
         """Whether this rule is preferred for the matmul even to those that are listed before it."""
         return False
+
+    def alternatives(self, decisions: Decisions, above: int) -> Sequence[Alternative]:
+        """For more than so many dynamic rows: where other kernels beat that of `decisions`."""
+        return ()
 
     def can_rival(self, preferred: Any) -> bool:
         """Whether this rule deserves trials beside the one that is preferred for the matmul."""

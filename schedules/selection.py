@@ -18,7 +18,7 @@ from .grouped import find_matmul
 from .limits import check_extents, grid_fault, with_extent_checks
 from .problem import Declined, Matmul
 from .records import fastest_first, shipped_records, users_records
-from .rule import Decisions, Rule, noted_decisions
+from .rule import Alternative, Decisions, Ranges, Rule, noted_decisions
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Choice:
     `source` is "your records", "shipped records" or "default" for a tensorized function, and
     "general schedule" or "already scheduled" for any other. `reason` says why no rule took it.
     With a dynamic number of rows, `bounded` holds the choices for up to so many rows, and this one
-    is for all above those.
+    is for all above those, except where one of the rule's `alternatives` is.
     """
 
     source: str
@@ -36,6 +36,7 @@ class Choice:
     decisions: Decisions | None = None
     reason: str | None = None
     bounded: tuple[tuple[int, Choice], ...] = ()
+    alternatives: tuple[Alternative, ...] = ()
 
     @property
     def tensorized(self) -> bool:
@@ -48,6 +49,10 @@ class Choice:
         lines = [f"rule {self.rule.name} for {self.rule.problem}, {self._origin}"]
         for bound, one in self.bounded:
             lines.append(f"  rows <= {bound}: rule {one.rule and one.rule.name}, {one._origin}")
+        for other in self.alternatives:
+            spans = (f"{low} to {high}" if high else f"from {low}" for low, high in other.ranges)
+            origin = Choice("default", self.rule, other.decisions)._origin
+            lines.append(f"  rows {', '.join(spans)}: rule {self.rule.name}, {origin}")
         return "\n".join(lines)
 
     @property
@@ -82,7 +87,11 @@ def explain(func: Any, target: Any) -> Choice:
     choice, rows = _choose(rules, noted), DynamicRows.of(rules[0].matmul)
     if noted or rows is None:  # noted decisions ask for exactly one kernel
         return choice
-    return replace(choice, bounded=_bounded_choices(rows, target, choice))
+    assert choice.rule is not None and choice.decisions is not None
+    others = choice.rule.alternatives(choice.decisions, max(rows.bounds(target), default=0))
+    return replace(
+        choice, bounded=_bounded_choices(rows, target, choice), alternatives=tuple(others)
+    )
 
 
 def schedule(func: Any, target: Any) -> Any:
@@ -99,8 +108,10 @@ def schedule(func: Any, target: Any) -> Any:
 def _dispatched(choice: Choice) -> Any:
     assert choice.rule is not None
     kernel, matmul = _kernel(choice), choice.rule.matmul
-    if choice.bounded and (rows := DynamicRows.of(matmul)):
-        kernel = rows.branch([(bound, _kernel(one)) for bound, one in choice.bounded], kernel)
+    others: list[tuple[Ranges, Any]] = [([(1, end)], _kernel(one)) for end, one in choice.bounded]
+    others += [(one.ranges, choice.rule.kernel(one.decisions)) for one in choice.alternatives]
+    if others and (rows := DynamicRows.of(matmul)):
+        kernel = rows.branch(others, kernel)
     return with_extent_checks(kernel, matmul).with_attr("tirx.is_scheduled", True)
 
 

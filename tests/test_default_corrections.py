@@ -51,7 +51,7 @@ def test_the_shipped_networks_fit_the_kernels_as_they_are(survey_times, name, st
         (lambda: tn.matmul(4, 256, 2560, weight="mxfp4"), SM90, False),
         (lambda: tn.matmul(300, 4096, 2568), SM90, False),
         (lambda: tn.matmul(300, 4096, 2560, "int8"), SM90, False),
-        (lambda: tn.matmul("m", 4096, 2560), SM90, False),
+        (lambda: tn.matmul("m", 4096, 2560), SM90, True),
         (lambda: tn.grouped_matmul(8, 4, 4096, 2560, weight="mxfp4"), SM90, False),
     ],
 )

@@ -114,3 +114,48 @@ def test_the_general_schedule_launches_nothing_for_no_rows(device):
         y = poisoned((m, 64), "float32")
         kernel(np.ones((m, 64), "float32"), y)
         np.testing.assert_allclose(y, np.full((m, 64), 1 / 64), rtol=1e-6)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_both_ends_of_an_alternatives_ranges(device):
+    random, target, (n, k) = np.random.default_rng(0), target_of(device), (4096, 256)
+    func = tn.matmul("m", n, k, "bfloat16")
+    alternatives = tn.explain(func, target).alternatives
+    assert alternatives and f"rows 257 to {alternatives[0].ranges[0][1]}" in str(
+        tn.explain(func, target)
+    )
+    kernel, w = compiled(func, target, device), small_integers(random, (n, k), "bfloat16")
+    ranges = [one for other in alternatives for one in other.ranges]
+    ends = sorted(
+        {m for low, high in ranges for m in (low - 1, low, high or low, (high or low) + 1)}
+    )
+    for m in ends if device == "gpu" else ends[1:2]:
+        x, y = small_integers(random, (m, k), "bfloat16"), poisoned((m, n), "bfloat16")
+        kernel(x, w, y)
+        expected = (x.astype("float32") @ w.astype("float32").T).astype(y.dtype)
+        assert (y == expected).all(), f"{m} rows"
+
+
+def test_each_alternative_is_launched_in_its_ranges_and_no_others(monkeypatch):
+    launched = []
+    monkeypatch.setattr(Device, "launch", lambda self, name, *values: launched.append(name))
+    func = tn.matmul("m", 4096, 256, "float16")
+    alternatives, kernel = tn.explain(func, SM90).alternatives, tn.emulate(func, SM90)
+    w, owners = np.zeros((4096, 256), "float16"), []
+    for m in [end + past for end in range(384, 2049, 128) for past in (0, 1)]:
+        kernel(np.zeros((m, 256), "float16"), w, np.zeros((m, 4096), "float16"))
+        owners.append(
+            tuple(any(low <= m <= (high or m) for low, high in x.ranges) for x in alternatives)
+        )
+    assert (
+        len(set(owners)) == len(set(launched)) == len(set(zip(owners, launched, strict=True))) > 1
+    )
+
+
+@pytest.mark.parametrize("weight", [None, "mxfp4"])
+@pytest.mark.parametrize("width", [192, 256])
+def test_any_tuned_kernel_keeps_the_rows_that_it_was_timed_with(weight, width):
+    rule = tn.explain(tn.matmul("m", 4096, 14336, weight=weight), SM90).rule
+    tuned = rule.completed({"warps_a": 2, "width": width, "steps": 2 if weight else 4})
+    ranges = [one for other in rule.alternatives(tuned, 256) for one in other.ranges]
+    assert not any(low <= 1024 <= (high or 1024) for low, high in ranges)

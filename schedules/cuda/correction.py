@@ -41,7 +41,7 @@ class Correction:
         a, b, k = matmul.a, matmul.b, matmul.k.size or 0
         if isinstance(matmul, GroupedMatmul) or matmul.batch.size != 1:
             return False
-        if not (a.rows.size and b.rows.bound and item_bytes(b.dtype) == 2):
+        if not (a.rows.size and item_bytes(b.dtype) == 2):
             return False
         weights = a.quantized.fmt.name if a.quantized else a.dtype
         return weights in self.weights and min(a.rows.size, k) >= self.shortest
@@ -71,13 +71,13 @@ def shipped_corrections() -> Mapping[tuple[str, str], Correction]:
 
 
 def traits_of(kernel: Kernel) -> dict[str, float]:
-    """What a network sees of a kernel of bounded extents."""
+    """What a network sees of a kernel."""
     plan, tiling, matmul = kernel.plan, kernel.plan.tiling, kernel.plan.matmul
     a, b = (next(panel for panel in kernel.panels if panel.role == role) for role in "AB")
     (busiest, k_tiles), resident, ahead = kernel.load, kernel.resident_blocks, tiling.stages - 1
     average, together = kernel.blocks / plan.chip.multiprocessors, min(busiest, resident)
     waves, fmt = ceil_div(busiest, resident), matmul.a.quantized and matmul.a.quantized.fmt
-    rows_a, rows_b, k = (axis.bound or 1 for axis in (matmul.a.rows, matmul.b.rows, matmul.k))
+    rows_a, rows_b, k = map(kernel.likely_count, (matmul.a.rows, matmul.b.rows, matmul.k))
     sizes = {
         "cycles": kernel.cycles(),
         "weights": k * (rows_a if fmt else max(rows_a, rows_b)),

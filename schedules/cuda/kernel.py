@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from copy import copy
 from functools import cached_property
 from math import ceil, prod
 from typing import Any, ClassVar, Protocol
@@ -56,6 +57,15 @@ class Kernel(ABC):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._group: Group | None = None
+        self._assumed_extent = _ASSUMED_DYNAMIC_EXTENT
+
+    def with_rows(self, count: int) -> Kernel:
+        """The same kernel, modelled for a dynamic extent of `count`."""
+        other = copy(self)
+        other._assumed_extent = count
+        for name in ("blocks", "load"):
+            vars(other).pop(name, None)
+        return other
 
     @cached_property
     def shared_bytes(self) -> int:
@@ -102,20 +112,26 @@ class Kernel(ABC):
     def blocks(self) -> int:
         """How many tiles there are, or are likely to be, each block of a cluster counting."""
         plan, matmul = self.plan, self.plan.matmul
-        along_a = _likely_count(matmul.a.rows, plan.block_a * plan.tiling.multicast)
+        along_a = self.likely_count(matmul.a.rows, plan.block_a * plan.tiling.multicast)
         if rows := plan.grouped_rows:
-            along_b = ceil(
-                rows.likely_tiles(rows_in_use(rows, plan.block_b), _ASSUMED_DYNAMIC_EXTENT)
-            )
+            along_b = ceil(rows.likely_tiles(rows_in_use(rows, plan.block_b), self._assumed_extent))
         else:
-            along_b = _likely_count(matmul.batch, 1) * _likely_count(matmul.b.rows, plan.block_b)
+            along_b = self.likely_count(matmul.batch) * self.likely_count(
+                matmul.b.rows, plan.block_b
+            )
         return along_a * along_b * plan.cluster
 
     @cached_property
     def load(self) -> tuple[int, int]:
         """The blocks that the busiest multiprocessor runs, and the K tiles of each."""
-        k_tiles = _likely_count(self.plan.matmul.k, self.plan.block_k * self.plan.tiling.split_k)
+        k_tiles = self.likely_count(
+            self.plan.matmul.k, self.plan.block_k * self.plan.tiling.split_k
+        )
         return ceil_div(self.blocks, self._usable_multiprocessors), k_tiles
+
+    def likely_count(self, axis: Axis, tile: int = 1) -> int:
+        """How many tiles cover an axis, or are assumed to."""
+        return int(ceil_div(self._assumed_extent if axis.bound is None else axis.bound, tile))
 
     @property
     def _usable_multiprocessors(self) -> int:
@@ -260,7 +276,3 @@ class Kernel(ABC):
         with unrolled("i", counts[0]) as i, unrolled("j", counts[1]) as j:
             Fill(tile).place(fragment_at(sums, i, j))
         return sums
-
-
-def _likely_count(axis: Axis, tile: int) -> int:
-    return int(ceil_div(_ASSUMED_DYNAMIC_EXTENT if axis.bound is None else axis.bound, tile))

@@ -119,10 +119,13 @@ class CudaRule(Rule):
         ]
 
     @cached_property
-    def _default(self) -> tuple[float, Decisions]:
+    def _candidates(self) -> list[tuple[Kernel, Decisions]]:
         kernels = ((self.planned(decisions), decisions) for decisions in self.shortlist())
-        valid = [(kernel, decisions) for kernel, decisions in kernels if not kernel.fault()]
-        finalists = nsmallest(_FINALISTS, valid, key=lambda pair: pair[0].cycles())
+        return [(kernel, decisions) for kernel, decisions in kernels if not kernel.fault()]
+
+    @cached_property
+    def _default(self) -> tuple[float, Decisions]:
+        finalists = nsmallest(_FINALISTS, self._candidates, key=lambda pair: pair[0].cycles())
         kernel, decisions = min(finalists, key=lambda pair: self._corrected_cycles(pair[0]))
         # A correction knows only kernels that follow themselves, which spread evenly.
         if kernel.may_pile_up and not finalists[0][0].may_pile_up:

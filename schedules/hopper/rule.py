@@ -16,9 +16,10 @@ from ..cuda.plan import Plan, Tiling
 from ..cuda.rule import CudaRule
 from ..grouped import GroupedMatmul
 from ..problem import Declined, Matmul, target_of
-from ..rule import Decisions
+from ..rule import Alternative, Decisions
 from ..sources import Source, sources_of
 from ..tiles import ceil_div
+from .alternatives import alternatives_to
 from .kernel import Tensors, WgmmaKernel
 from .residuals import residuals_in
 from .squares import SIDE
@@ -97,6 +98,14 @@ class Warpgroups(CudaRule):
         tile = WgmmaTile(one, sizes.pop("width") // one.n, 2 if self.oriented.a.quantized else 1)
         tiling = Tiling(warps_b=1, tiles_b=1, **sizes)
         return WgmmaKernel(Plan(tensors.matmul, tile, self.chip, tiling), tensors)
+
+    def alternatives(self, decisions: Decisions, above: int) -> Sequence[Alternative]:
+        matmul = self.oriented
+        is_static = all(axis.size for axis in (matmul.batch, matmul.a.rows, matmul.k))
+        if isinstance(matmul, GroupedMatmul) or not is_static:
+            return ()
+        main = self.planned(decisions)
+        return alternatives_to(main, self._candidates, self._corrected_cycles, above)
 
     def _snug_widths(self, flip: int) -> list[int]:
         """Powers of two, and each width that covers B in fewer tiles than the next narrower."""
