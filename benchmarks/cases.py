@@ -22,6 +22,7 @@ LAYERS = (
 )
 ROWS = (1, 8, 16, 64, 256, 2048)
 UNTUNED_ROWS = 1, 3, 17, 100, 1000
+DYNAMIC_ROWS = 40, 150, 300, 700, 1300, 2000, 5000
 REPACKED = "mxfp4_repacked_v1"
 # gpt-oss sends each token to four of its experts.
 EXPERTS, TOKENS, CHOSEN = (32, 128), (1, 4, 16, 64), 4
@@ -30,7 +31,7 @@ _OUTPUT_DTYPES = {"int8": "int32", "float8_e4m3fn": "bfloat16", "tf32": "float32
 
 @dataclass(frozen=True)
 class Case:
-    m: int
+    m: int | str
     n: int
     k: int
     dtype: str
@@ -111,6 +112,11 @@ SUITES = {
     "dense": _cubes(("float16", "bfloat16"), (1024, 2048, 4096, 8192))
     + _on_layers(LAYERS, [2048], None),
     "8-bit": _cubes(("float8_e4m3fn", "int8"), (4096, 8192)),
+    "dynamic": [
+        case
+        for weight in (None, "mxfp4")
+        for case in _on_layers([(14336, 4096), (4096, 14336)], DYNAMIC_ROWS, weight)
+    ],
     "wide": [replace(layer, m=m) for layer in _UNTUNED_LAYERS for m in UNTUNED_ROWS],
 }
 GROUPED = [
@@ -120,7 +126,7 @@ GROUPED = [
     for tokens in TOKENS
 ]
 # What tune_logs/ has records for.
-TUNED = {name: cases for name, cases in SUITES.items() if name != "wide"} | {
+TUNED = {name: SUITES[name] for name in ("mxfp4", "mxfp8", "dense", "8-bit")} | {
     "repacked": [replace(case, weight=REPACKED) for case in SUITES["mxfp4"]],
     "mlp": [Case(m, 14336, 4096, "bfloat16", w) for w in ("mxfp4", REPACKED) for m in (1, 8, 16)],
     "experts": [replace(case, weight=w) for w in ("mxfp4", REPACKED) for case in GROUPED],

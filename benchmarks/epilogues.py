@@ -12,12 +12,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 import tvm
+from epilogue_funcs import cast_func, gelu_func, nearest_func, residual_func, stochastic_func
 from harness import Contender, close_to, copies_for, race
 from table_text import heading, row
 from torch.nn.functional import gelu, linear
-from tvm import te, tirx
-
-import tvm_numerics as tn
 
 ROUNDED = (
     (8192, 8192, 8192, "bfloat16"),
@@ -25,35 +23,9 @@ ROUNDED = (
     (8192, 8192, 512, "float16"),
 )
 ACTIVATED = (16, 14336, 4096), (2048, 14336, 4096), (8192, 3072, 768)
+WITH_RESIDUAL = (256, 4096, 14336), (2048, 4096, 4096), (8192, 3072, 768)
 CASTS = ((14336, 4096), "bfloat16"), ((14336, 4096), "float16"), ((14336 * 4096,), "bfloat16")
 SEED, OFFSET = 42, 7
-
-
-def nearest_func(*case) -> tirx.PrimFunc:
-    return tn.matmul(*case)
-
-
-def stochastic_func(*case) -> tirx.PrimFunc:
-    return tn.matmul(*case, rounding=tn.RoundingMode.RS)
-
-
-def gelu_func(m: int, n: int, k: int) -> tirx.PrimFunc:
-    a, w, bias = (te.placeholder(shape, "bfloat16") for shape in ((m, k), (n, k), (n,)))
-    r = te.reduce_axis((0, k))
-    sums = te.compute(
-        (m, n), lambda i, j: te.sum(a[i, r].astype("float32") * w[j, r].astype("float32"), r)
-    )
-    x = te.compute((m, n), lambda i, j: sums[i, j] + bias[j].astype("float32"))
-    y = te.compute(
-        (m, n),
-        lambda i, j: (0.5 * x[i, j] * (1 + tn.math.erf(x[i, j] * 0.5**0.5))).astype("bfloat16"),
-    )
-    return te.create_prim_func([a, w, bias, y])
-
-
-def cast_func(shape: tuple[int, ...], dtype: str) -> tirx.PrimFunc:
-    x, noise = te.placeholder(shape, "float32"), [tirx.Var(name, "int64") for name in "so"]
-    return te.create_prim_func([x, *noise, tn.stochastic_cast(x, dtype, *noise)])
 
 
 def build(builder, case: tuple, arch: str, path: Path) -> Path:
@@ -97,6 +69,18 @@ def time_gelu(case: tuple, fused) -> None:
     report("matmul {} x {} x {} + bias + GELU".format(*case), "torch, in two kernels", results)
 
 
+def time_residual(case: tuple, fused) -> None:
+    a, weights, c = matrices(*case, "bfloat16")
+    x = torch.randn_like(c)
+    copies, error = [x.clone() for _ in weights], close_to(a.double() @ weights[0].double().T + x)
+    calls = {
+        "ours": lambda i: fused(a, weights[i], copies[i], c),
+        "torch": lambda i: torch.addmm(copies[i], a, weights[i].T, out=c),
+    }
+    contenders = {name: Contender(call, len(weights), c, error) for name, call in calls.items()}
+    report("matmul {} x {} x {} + residual".format(*case), "torch.addmm", race(contenders, 0.02))
+
+
 def time_cast(case: tuple, cast) -> None:
     shape, dtype = case
     inputs = [torch.randn(shape, device="cuda")]
@@ -122,6 +106,7 @@ def main() -> None:
     jobs = [(time_rounding, case, (nearest_func, stochastic_func)) for case in ROUNDED]
     jobs += [(time_cast, case, (cast_func,)) for case in CASTS]
     jobs += [(time_gelu, case, (gelu_func,)) for case in ACTIVATED]
+    jobs += [(time_residual, case, (residual_func,)) for case in WITH_RESIDUAL]
     with TemporaryDirectory() as folder:
         with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
             building = [

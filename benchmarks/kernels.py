@@ -13,18 +13,26 @@ from tvm_numerics.schedules.selection import rules_for
 
 OURS, MMA_SYNC, STOCK, READ_ONLY = "tvm-numerics", "ours, mma.sync only", "stock TVM", "read only"
 OURS_REPACKED, HUMMING, CUBLAS = "ours, repacked", "Humming", "cuBLAS"
+OURS_DYNAMIC = "ours, dynamic M"
 READING_WARPS = 132 * 32  # half of what an H100 holds, which leaves room for the next launch
 
 
 def contenders_for(case: Case) -> list[str]:
     if case in SUITES["wide"]:
         return [OURS]
+    if case in SUITES["dynamic"]:
+        return [OURS_DYNAMIC, OURS]
     names = [OURS] + [OURS_REPACKED] * (case.weight == "mxfp4")
     if case.weight and case.m <= 16:  # with more rows, stock TVM takes milliseconds
         names += [READ_ONLY] + [STOCK] * (case.weight == "mxfp4")
     if case.m == case.n == case.k and case.dtype in ("float16", "bfloat16"):
         names += [MMA_SYNC, STOCK]
     return names
+
+
+def built_for(case: Case, name: str) -> Case:
+    """What a contender is compiled for. One library serves all of a dynamic M."""
+    return replace(case, m="m") if name == OURS_DYNAMIC else case
 
 
 def build(case: Case, name: str, arch: str, folder: str) -> str:

@@ -19,7 +19,7 @@ import torch
 import tvm
 from cases import SUITES, Case, by_layer
 from harness import Result, race
-from kernels import CUBLAS, HUMMING, build, contenders_for
+from kernels import CUBLAS, HUMMING, build, built_for, contenders_for
 from peers import Problem, Weights, fill_humming_cache
 from tables import Report
 from tqdm import tqdm
@@ -33,7 +33,7 @@ def prepare(cases: list[Case], folder: str) -> dict[tuple[Case, str], str]:
     """Compile all of a suite before any of it is timed. Returns the libraries' paths."""
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
     layers = by_layer([case for case in cases if has_humming(case)])
-    jobs = [(case, name) for case in cases for name in contenders_for(case)]
+    jobs = dict.fromkeys((built_for(c, name), name) for c in cases for name in contenders_for(c))
     # The workers end with the suite, and so free their weights on the device.
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         filling = [pool.submit(fill_humming_cache, *job) for job in product(layers, (False, True))]
@@ -50,10 +50,13 @@ def measure(
         weights = Weights(layer[0])
         for case in layer:
             problem = Problem(case, weights)
-            contenders = {n: problem.compiled(n, libraries[case, n]) for n in contenders_for(case)}
+            contenders = {
+                name: problem.compiled(name, libraries[built_for(case, name), name])
+                for name in contenders_for(case)
+            }
             if has_humming(case):
                 contenders |= {HUMMING: problem.humming(False), "early": problem.humming(True)}
-            if not case.weight or case not in SUITES["wide"]:
+            if not case.weight or case not in SUITES["wide"] + SUITES["dynamic"]:
                 contenders[CUBLAS] = problem.cublas()
             result = race(contenders, rest=0.02 * (case.m > 64))
             if HUMMING in result:  # it counts with the better of its two settings

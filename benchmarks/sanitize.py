@@ -16,6 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import tvm
+from epilogue_funcs import residual_func
 
 import tvm_numerics as tn
 from tvm_numerics.schedules.selection import rules_for
@@ -47,6 +48,7 @@ MATMULS = [
     (4, 9, 100, 2080, "bfloat16", "mxfp4_repacked_v1"),
     (3, 150, 136, 104, "bfloat16"),
 ]
+WITH_RESIDUAL = [(2312, 2056, 64), (1200, 2056, 64, True), (200, 264, 1056, True)]
 SAMPLES = 2  # for each matmul and rule: the default, then random decisions
 TOOLS = "memcheck", "racecheck"
 PROCESSES = 4  # for each tool
@@ -55,7 +57,10 @@ PROCESSES = 4  # for each tool
 def build(matmul: tuple, seed: int, arch: str, folder: str) -> list[Path]:
     """Write a library, and beside it a description of its arguments, for each rule."""
     target, draw, paths = tvm.target.Target({"kind": "cuda", "arch": arch}), random.Random(seed), []
-    func = tn.grouped_matmul(*matmul) if isinstance(matmul[3], int) else tn.matmul(*matmul)
+    if matmul in WITH_RESIDUAL:
+        func = residual_func(*matmul)
+    else:
+        func = tn.grouped_matmul(*matmul) if isinstance(matmul[3], int) else tn.matmul(*matmul)
     for rule in rules_for(tn.constant_weights(func, 1, 2) if seed else func, target):
         decisions = None if seed else rule.default()
         while decisions is None or rule.fault(decisions):
@@ -87,7 +92,7 @@ def main() -> None:
     arch = tvm.target.Target.from_device("cuda").attrs["arch"]
     with TemporaryDirectory() as folder:
         with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-            jobs = product(MATMULS, range(SAMPLES))
+            jobs = product(MATMULS + WITH_RESIDUAL, range(SAMPLES))
             building = [pool.submit(build, *job, str(arch), folder) for job in jobs]
             paths = [path for future in building for path in future.result()]
         runs = [(tool, paths[n::PROCESSES]) for tool in TOOLS for n in range(PROCESSES)]

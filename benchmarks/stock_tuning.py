@@ -1,9 +1,10 @@
-"""Tunes a float16 matmul with stock MetaSchedule, and prints the best time against the time spent.
+"""Tunes a matmul with stock MetaSchedule, and prints the best time against the time spent.
 
     python benchmarks/stock_tuning.py 4096 4096 4096 --seconds 420
 
 The rules, the search, the cost model and the lowering are TVM's. Building and timing use our
 workers, which stay alive between rounds and take turns on the GPU with benchmarks/tuning.py.
+At the end, the best kernel is timed again beside ours.
 """
 
 import argparse
@@ -134,13 +135,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for extent in "mnk":
         parser.add_argument(extent, type=int, nargs="?", default=4096)
+    parser.add_argument("--dtype", default="float16")
     parser.add_argument("--seconds", type=float, default=420)
     parser.add_argument("--trials", type=int, default=100_000)
     parser.add_argument("--cores", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    func = tn.matmul(options.m, options.n, options.k, "float16")
+    func = tn.matmul(options.m, options.n, options.k, options.dtype)
     tuning = StockTuning(func, gpu_target(), options.cores)
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder, closing(tuning.bench):
+        ours = f"{folder}/ours.so"
+        tvm.compile(func, tuning.target, tir_pipeline="numerics").export_library(ours)
+        tuning.start = monotonic()
         # A round of the search cannot be interrupted, so at the limit it is left behind.
         search = Thread(target=tuning.search, args=[options.trials, folder], daemon=True)
         search.start()
@@ -149,11 +154,8 @@ def main() -> None:
         print(f"{tuning.finished} trials in {spent:.1f} s, {tuning.failed} failed", flush=True)
         tuning.bench.builders.close()
         if path:
-            seconds = tuning.checked_seconds(path, inf)
-            rate = 2e-12 * options.m * options.n * options.k / seconds
-            print(
-                f"Checked and timed again: {seconds * 1e6:.2f} us, {rate:.0f} TFLOP/s", flush=True
-            )
+            theirs, own = (tuning.checked_seconds(one, inf) * 1e6 for one in (path, ours))
+            print(f"Stock {theirs:.2f} us, ours {own:.2f} us: {theirs / own:.2f}x", flush=True)
     os._exit(0 if path else 1)
 
 

@@ -11,7 +11,17 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from cases import SUITES, Case, by_layer
-from kernels import CUBLAS, HUMMING, MMA_SYNC, OURS, OURS_REPACKED, READ_ONLY, STOCK, weight_bytes
+from kernels import (
+    CUBLAS,
+    HUMMING,
+    MMA_SYNC,
+    OURS,
+    OURS_DYNAMIC,
+    OURS_REPACKED,
+    READ_ONLY,
+    STOCK,
+    weight_bytes,
+)
 from table_text import table
 
 # For each case and contender: the fields of a harness.Result.
@@ -47,7 +57,12 @@ class Report:
         self.suite, self.cases, self.results = suite, SUITES[suite], results
 
     def __str__(self) -> str:
-        tables = {"mxfp4": self._mxfp4, "mxfp8": self._mxfp8, "wide": self._wide}
+        tables = {
+            "mxfp4": self._mxfp4,
+            "mxfp8": self._mxfp8,
+            "wide": self._wide,
+            "dynamic": self._dynamic,
+        }
         lines = tables.get(self.suite, self._dense)()
         return "\n".join([f"\n### {self.suite}\n", *lines, *self._worst(), *self._contenders()])
 
@@ -65,6 +80,10 @@ class Report:
 
     def _wide(self) -> list[str]:
         return self._layers(self.cases, [OURS], {"mean speed": OURS}, names_work=True)
+
+    def _dynamic(self) -> list[str]:
+        means = {"mean speed, dynamic": OURS_DYNAMIC, "mean speed, static": OURS}
+        return self._layers(self.cases, list(means.values()), means, names_work=True)
 
     def _dense(self) -> Iterator[str]:
         cubes = [case for case in self.cases if case.m == case.n == case.k]
