@@ -236,27 +236,31 @@ class Epilogue:
     def _write(self, staging: Buffer, place: Place, vector: _Vector, runs: _Runs) -> None:
         result, totals = self.plan.matmul.result, self._totals(staging, *vector.local)
 
-        def at(expr: Expr, i: Expr) -> Expr:
-            expr = with_loads_replaced(expr, [(load, run[i]) for load, run in runs])
+        def value_at(value: Expr, i: Expr) -> Expr:
+            value = with_loads_replaced(value, [(load, run[i]) for load, run in runs])
             total = totals[i].astype(result.ty.dtype)
-            return evaluate_at(self._at(place, vector, expr, i), {result: total})
+            return evaluate_at(self._at(place, vector, value, i), {result: total})
 
         for output in self.plan.matmul.outputs:
-            self._store(output, at)
+            self._store(place, vector, target_of(output), partial(value_at, output.value))
 
-    def _store(self, output: Any, at: Callable[[Expr, Expr], Expr]) -> None:
-        width, words = self._width, self._words(target_of(output))
+    def _store(
+        self, place: Place, vector: _Vector, target: Expr, value_at: Callable[[Expr], Expr]
+    ) -> None:
+        width, words = self._width, self._words(target)
         if not words:
             with unrolled("i", width) as i:
-                store(at(target_of(output), i), at(output.value, i))
+                store(self._at(place, vector, target, i), value_at(i))
             return
-        chip, value_at = self.plan.chip, partial(at, output.value)
+        chip = self.plan.chip
         if chip.has_pair_cvt:
             values = evaluate_run(width, value_at, chip.has_cvt_rs)
         else:
             values = evaluate_each(width, value_at)
         packed = alias("packed", values[0], words)[neighbours(0, words)]
-        store(alias("output", at(target_of(output), 0), words)[neighbours(0, words)], packed)
+        store(
+            alias("output", self._at(place, vector, target, 0), words)[neighbours(0, words)], packed
+        )
 
 
 def rounded_result(
