@@ -22,8 +22,8 @@ _SWIZZLE_LINES = 8  # a box starts where the swizzle's pattern does
 class BoxedPanel:
     """A panel that arrives as boxes at most 128 bytes wide. `blocks` blocks each load a share.
 
-    TMA takes four times as long to fill a line past the edge with zeros as to load one. So the
-    last tile has a map with a shorter box, and its other lines keep what they held.
+    TMA takes several times as long to fill a line past the edge with zeros as to load one. So
+    the last tile has a map with a shorter box, and its other lines keep what they held.
     """
 
     def __init__(self, panel: Panel, tensor: Strided, blocks: int = 1) -> None:
