@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import cached_property, partial
 from math import inf, prod
 from typing import Any, NamedTuple
@@ -24,20 +23,17 @@ from ...expressions.script import (
     alias,
     dtype_of,
     item_bytes,
-    loads_in,
     partly_unrolled,
     scratch,
     store,
     unrolled,
-    variables_in,
     when,
     with_loads_replaced,
 )
-from ...expressions.stochastic import Rounding
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.transfers import Store, neighbours
 from ..problem import evaluate_at, target_of
-from ..tiles import ceil_div, clamped, rows_in_use
+from ..tiles import ceil_div, rows_in_use
 from .operands import SHARED, fragment_at
 from .plan import Place, Plan
 from .results import evaluate_each, evaluate_run
@@ -261,33 +257,3 @@ class Epilogue:
         store(
             alias("output", self._at(place, vector, target, 0), words)[neighbours(0, words)], packed
         )
-
-
-def rounded_result(
-    plan: Plan,
-    place: Place,
-    a: Expr,
-    b: Expr,
-    total: Expr,
-    loaded: Sequence[tuple[Expr, Expr]] = (),
-) -> Expr:
-    """The value of the only output at rows `a` and `b` of the block, given their sum.
-
-    `loaded` pairs some of the value's loads with their results. The caller drops results that lie
-    past an edge; the other loads stay inside here.
-    """
-    matmul, value = plan.matmul, with_loads_replaced(plan.matmul.outputs[0].value, loaded)
-    given = matmul.batch.at(place.batch) | {matmul.result: total.astype(matmul.result.ty.dtype)}
-    inside = dict(given)
-    for axis, row, tile in (
-        (matmul.a.rows, place.first_a + a, plan.block_a * plan.tiling.multicast),
-        (matmul.b.rows, place.first_b + b, plan.block_b),
-    ):
-        given |= axis.at(row)
-        inside |= axis.at(clamped(row, axis, tile))
-    rounding = Rounding.of(value)
-    if rounding is None or any(variables_in(load.indices) for load in loads_in(rounding.bits)):
-        return evaluate_at(value, inside)
-    # Clamped rows would hide which neighbours share a Philox call.
-    exact, bits = evaluate_at(rounding.value, inside), evaluate_at(rounding.bits, given)
-    return replace(rounding, value=exact, bits=bits).expression

@@ -1,6 +1,7 @@
 """Evaluates an output's values into registers, two at a time where they round stochastically."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import Any
@@ -15,17 +16,53 @@ from ...expressions.script import (
     Window,
     alias,
     dtype_of,
+    loads_in,
     scratch,
     store,
     substitute,
     u32,
     unrolled,
+    variables_in,
     when,
+    with_loads_replaced,
 )
 from ...expressions.stochastic import Rounding
 from ...intrinsics.rounding import TAME_NAN, PairRounding
+from ..problem import evaluate_at
+from ..tiles import clamped
+from .plan import Place, Plan
 
 _PROBES = 4  # chains of products that run side by side
+
+
+def rounded_result(
+    plan: Plan,
+    place: Place,
+    a: Expr,
+    b: Expr,
+    total: Expr,
+    loaded: Sequence[tuple[Expr, Expr]] = (),
+) -> Expr:
+    """The value of the only output at rows `a` and `b` of the block, given their sum.
+
+    `loaded` pairs some of the value's loads with their results. The caller drops results that lie
+    past an edge; the other loads stay inside here.
+    """
+    matmul, value = plan.matmul, with_loads_replaced(plan.matmul.outputs[0].value, loaded)
+    given = matmul.batch.at(place.batch) | {matmul.result: total.astype(matmul.result.ty.dtype)}
+    inside = dict(given)
+    for axis, row, tile in (
+        (matmul.a.rows, place.first_a + a, plan.block_a * plan.tiling.multicast),
+        (matmul.b.rows, place.first_b + b, plan.block_b),
+    ):
+        given |= axis.at(row)
+        inside |= axis.at(clamped(row, axis, tile))
+    rounding = Rounding.of(value)
+    if rounding is None or any(variables_in(load.indices) for load in loads_in(rounding.bits)):
+        return evaluate_at(value, inside)
+    # Clamped rows would hide which neighbours share a Philox call.
+    exact, bits = evaluate_at(rounding.value, inside), evaluate_at(rounding.bits, given)
+    return replace(rounding, value=exact, bits=bits).expression
 
 
 def evaluate_each(count: int, value_at: Callable[[Expr], Expr]) -> Buffer:

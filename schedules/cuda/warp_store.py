@@ -14,9 +14,8 @@ from ...intrinsics.fragments import each_lane
 from ...intrinsics.transfers import neighbours
 from ..problem import evaluate_at, target_of
 from ..tiles import ceil_div, is_inside
-from .epilogue import rounded_result
 from .plan import Place, Plan
-from .results import evaluate_run
+from .results import evaluate_run, rounded_result
 
 _VECTOR = 8  # 16-bit results in one store
 

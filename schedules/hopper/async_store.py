@@ -28,9 +28,8 @@ from ...expressions.script import (
 from ...expressions.stochastic import Rounding
 from ...intrinsics.fragments import each_lane
 from ...intrinsics.hopper_ptx import fence_async_proxy, store_matrices
-from ..cuda.epilogue import rounded_result
 from ..cuda.plan import Place, Plan
-from ..cuda.results import evaluate_run, tame_nans
+from ..cuda.results import evaluate_run, rounded_result, tame_nans
 from ..cuda.synchronization import sync_some
 from .residuals import Reader, Runs
 from .squares import RUN, RUN_COLUMNS, SIDE, SQUARE_RUNS, Squares
