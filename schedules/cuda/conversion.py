@@ -32,7 +32,7 @@ from ...expressions.script import (
 )
 from ...intrinsics.cuda_upcast import CudaUpcast
 from ...intrinsics.intrinsic import tensorize_placed
-from ...intrinsics.transfers import neighbours
+from ...intrinsics.transfers import copy_words
 from ...passes.lowering import SELF_CONTAINED
 from ..tiles import ceil_div
 
@@ -195,12 +195,3 @@ def _flat(matrix: Buffer, offset: Expr) -> Expr:
     """The element at an offset from a matrix's start."""
     size = matrix.shape[0] * matrix.shape[1]
     return alias(f"{matrix.name}_flat", matrix[0, 0], size, str(matrix.dtype))[offset]
-
-
-def copy_words(target: Expr, source: Expr, count: int) -> None:
-    """Copy 32-bit words from one element on to another, in the widest vectors."""
-    to, of = alias("to", target, count), alias("of", source, count)
-    width = min(count, _VECTOR_BYTES // 4)
-    for first in range(0, count, width):
-        index = neighbours(first, width)
-        store(to[index], of[index])

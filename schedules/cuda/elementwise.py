@@ -29,12 +29,12 @@ from ...expressions.script import (
     with_emitted_body,
 )
 from ...intrinsics.intrinsic import tensorize_placed
+from ...intrinsics.transfers import copy_words
 from ...passes.alignment import ANY_ALIGNMENT, is_aligned
 from ...passes.lowering import SELF_CONTAINED
 from ..analysis import analyze_elementwise
 from ..problem import Declined, Matmul, evaluate_at, target_of
 from ..tiles import ceil_div
-from .conversion import copy_words
 from .results import evaluate_run
 from .synchronization import DEPENDENT_LAUNCH, await_previous_kernel
 

@@ -31,7 +31,7 @@ from ...expressions.script import (
     with_loads_replaced,
 )
 from ...intrinsics.fragments import each_lane
-from ...intrinsics.transfers import Store, neighbours
+from ...intrinsics.transfers import Store, copy_words, neighbours
 from ..problem import evaluate_at, target_of
 from ..tiles import ceil_div, rows_in_use
 from .operands import SHARED, fragment_at
@@ -221,10 +221,7 @@ class Epilogue:
     def _fetch(self, place: Place, vector: _Vector, runs: _Runs) -> None:
         for load, run in runs:
             if words := self._words(load):
-                source = alias("input", self._at(place, vector, load, 0), words)
-                store(
-                    alias("run", run[0], words)[neighbours(0, words)], source[neighbours(0, words)]
-                )
+                copy_words(run[0], self._at(place, vector, load, 0), words)
             else:
                 with unrolled("i", self._width) as i:
                     store(run[i], self._at(place, vector, load, i))
@@ -253,7 +250,4 @@ class Epilogue:
             values = evaluate_run(width, value_at, chip.has_cvt_rs)
         else:
             values = evaluate_each(width, value_at)
-        packed = alias("packed", values[0], words)[neighbours(0, words)]
-        store(
-            alias("output", self._at(place, vector, target, 0), words)[neighbours(0, words)], packed
-        )
+        copy_words(self._at(place, vector, target, 0), values[0], words)

@@ -23,7 +23,7 @@ from ...expressions.script import (
     scratch,
     when,
 )
-from ...intrinsics.hopper_ptx import load_matrices
+from ...intrinsics.transfers import load_matrices
 from ..cuda.plan import Place
 from ..problem import Matmul
 from .ring import Ring
@@ -100,7 +100,7 @@ class ResidualLoads:
             for n, residual in enumerate(self.residuals):
                 words = scratch("residual_words", RUN // 2, "uint32")
                 row = view[ring.slot, self._first_line(square, warp, n) + line, column]
-                load_matrices(words, row, self._squares.transposed)
+                load_matrices([words[i] for i in range(RUN // 2)], row, self._squares.transposed)
                 runs.append(
                     (residual.load, alias("residual", words[0], RUN, dtype_of(residual.load)))
                 )

@@ -1,4 +1,4 @@
-"""Hopper's fences, barriers and matrix moves, as both the rules and the groups emit them."""
+"""Hopper's fences, barriers and stmatrix, as both the rules and the groups emit them."""
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -48,9 +48,3 @@ def store_matrices(row: Expr, words: Buffer, transposed: bool = False) -> None:
     """Store four 8 x 8 matrices of 16-bit values. `row` starts the row that this lane names."""
     instruction = T.ptx[f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"]
     T.evaluate(instruction(tirx.address_of(row), *(words[n] for n in range(4))))
-
-
-def load_matrices(words: Buffer, row: Expr, transposed: bool) -> None:
-    """The reverse of `store_matrices`."""
-    instruction = T.ptx[f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"]
-    T.evaluate(instruction(*(words[n] for n in range(4)), tirx.address_of(row)))

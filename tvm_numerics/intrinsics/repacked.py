@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tvm import tirx
-from tvm.script.ir_builder import tirx as T
-
 from ..descriptions.cuda_chips import WARP_LANES
 from ..descriptions.layouts import Layout, Step
 from ..descriptions.repacking import HEADROOM, IN_BFLOAT16, REMAINING, ROTATIONS, WORD_DTYPE
@@ -15,7 +12,7 @@ from ..expressions.script import Buffer, Expr, Window, alias, store, u32
 from .cuda_upcast import CudaUpcast
 from .fragments import each_lane
 from .intrinsic import Parameter
-from .transfers import Load
+from .transfers import Load, load_matrices
 
 
 class WordLoad(Load):
@@ -37,8 +34,7 @@ class WordLoad(Load):
         fragment, memory = buffers
         with each_lane(self.tile.lanes) as lane:
             words = alias("words", fragment[lane, 0], 2)
-            row = tirx.address_of(memory[lane // WARP_LANES * 16 + lane % 16, 0])
-            T.evaluate(T.ptx["ldmatrix.sync.aligned.m8n8.x2.shared.b16"](words[0], words[1], row))
+            load_matrices([words[0], words[1]], memory[lane // WARP_LANES * 16 + lane % 16, 0])
 
 
 @dataclass(frozen=True)

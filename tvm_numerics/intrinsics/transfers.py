@@ -153,7 +153,6 @@ class Load(_Transfer):
 
     def _load_matrices(self, plan: _Ldmatrix, words: Buffer, memory: Buffer, lane: Expr) -> None:
         count = min(4, int(words.shape[0]))
-        mnemonic = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * plan.trans}.shared.b16"
         # Lane l supplies row l % 8 of matrix l // 8; further matrices take another instruction.
         by_lane, by_repeat = plan.row_steps + plan.matrix_steps[:2], plan.matrix_steps[2:]
         for repeat in range(int(words.shape[0]) // count):
@@ -163,7 +162,7 @@ class Load(_Transfer):
                 for axis in (0, 1)
             )
             targets = [words[repeat * count + i] for i in range(count)]
-            T.evaluate(T.ptx[mnemonic](*targets, tirx.address_of(memory[start])))
+            load_matrices(targets, memory[start], plan.trans)
 
     def _load_vectors(self, fragment: Buffer, memory: Buffer, lane: Expr) -> None:
         words, count = self._words(fragment, lane), self._vector_bits() // 32
@@ -220,6 +219,21 @@ class CodeLoad(Load):
         for first in range(0, self.layout.elements, 8):
             source = alias("source", memory[self.layout.position(lane, first)], 1, "uint64")
             store(alias("codes", fragment[lane, first], 1, "uint64")[0], source[0])
+
+
+def load_matrices(words: Sequence[Expr], row: Expr, transposed: bool = False) -> None:
+    """One 8 x 8 matrix of 16-bit values for each word. `row` starts the row this lane names."""
+    mnemonic = f"ldmatrix.sync.aligned.m8n8.x{len(words)}{'.trans' * transposed}.shared.b16"
+    T.evaluate(T.ptx[mnemonic](*words, tirx.address_of(row)))
+
+
+def copy_words(target: Expr, source: Expr, count: int) -> None:
+    """Copy 32-bit words from one element on to another, in the widest vectors."""
+    to, of = alias("to", target, count), alias("of", source, count)
+    width = min(count, _VECTOR_BITS // 32)
+    for first in range(0, count, width):
+        index = neighbours(first, width)
+        store(to[index], of[index])
 
 
 def neighbours(first: int, count: int) -> Expr:
