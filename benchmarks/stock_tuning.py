@@ -141,11 +141,10 @@ def main() -> None:
     parser.add_argument("--cores", type=int, default=os.cpu_count())
     options = parser.parse_args()
     func = tn.matmul(options.m, options.n, options.k, options.dtype)
-    tuning = StockTuning(func, gpu_target(), options.cores)
+    target = gpu_target()
+    executable = tvm.compile(func, target, tir_pipeline="numerics")
+    tuning = StockTuning(func, target, options.cores)
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder, closing(tuning.bench):
-        ours = f"{folder}/ours.so"
-        tvm.compile(func, tuning.target, tir_pipeline="numerics").export_library(ours)
-        tuning.start = monotonic()
         # A round of the search cannot be interrupted, so at the limit it is left behind.
         search = Thread(target=tuning.search, args=[options.trials, folder], daemon=True)
         search.start()
@@ -154,6 +153,7 @@ def main() -> None:
         print(f"{tuning.finished} trials in {spent:.1f} s, {tuning.failed} failed", flush=True)
         tuning.bench.builders.close()
         if path:
+            executable.export_library(ours := f"{folder}/ours.so")
             theirs, own = (tuning.checked_seconds(one, inf) * 1e6 for one in (path, ours))
             print(f"Stock {theirs:.2f} us, ours {own:.2f} us: {theirs / own:.2f}x", flush=True)
     os._exit(0 if path else 1)
