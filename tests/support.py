@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
+from tvm.script import tirx as T
 from tvm.support import nvcc
 
 import tvm_numerics as tn
@@ -95,6 +96,34 @@ def random_decisions(rule, random):
         if rule.fault(decisions) is None:
             return decisions
     raise AssertionError(f"no valid decisions for {rule.problem}")
+
+
+def adding_in_place(m, n, k, transposed=False):
+    """C += A @ B, which TE cannot write. A `transposed` B is stored as [n, k]."""
+    shape = (n, k) if transposed else (k, n)
+
+    def element(b, r, j):
+        return b[j, r] if transposed else b[r, j]
+
+    @T.prim_func(s_tir=True)
+    def main(
+        A: T.Buffer((m, k), "float16"),
+        B: T.Buffer(shape, "float16"),
+        C: T.Buffer((m, n), "float16"),
+    ):
+        sums = T.sblock_alloc_buffer((m, n), "float16")
+        for i, j, r in T.grid(m, n, k):
+            with T.sblock("sums"):
+                vi, vj, vr = T.axis.remap("SSR", [i, j, r])
+                with T.init():
+                    sums[vi, vj] = T.float16(0)
+                sums[vi, vj] += A[vi, vr] * element(B, vr, vj)
+        for i, j in T.grid(m, n):
+            with T.sblock("add"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                C[vi, vj] += sums[vi, vj]
+
+    return main
 
 
 def small_integers(random, shape, dtype):

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import tvm
 from model_support import compiled
-from support import DEVICES, SM80, SM86, mx_values, poisoned, run, small_integers, target_of
+from support import (
+    DEVICES,
+    SM80,
+    SM86,
+    adding_in_place,
+    mx_values,
+    poisoned,
+    run,
+    small_integers,
+    target_of,
+)
 from tvm import te, tirx, topi
 from tvm.script import tirx as T
 
@@ -183,25 +193,7 @@ def script_with_a_nonzero_init():
 
 @case(MATMULS)
 def script_that_adds_in_place():
-    @T.prim_func(s_tir=True)
-    def main(
-        A: T.Buffer((M, K), "float16"),
-        B: T.Buffer((K, N), "float16"),
-        C: T.Buffer((M, N), "float16"),
-    ):
-        sums = T.sblock_alloc_buffer((M, N), "float16")
-        for i, j, k in T.grid(M, N, K):
-            with T.sblock("sums"):
-                vi, vj, vk = T.axis.remap("SSR", [i, j, k])
-                with T.init():
-                    sums[vi, vj] = T.float16(0)
-                sums[vi, vj] += A[vi, vk] * B[vk, vj]
-        for i, j in T.grid(M, N):
-            with T.sblock("add"):
-                vi, vj = T.axis.remap("SS", [i, j])
-                C[vi, vj] += sums[vi, vj]
-
-    return main, lambda a, b, c: a @ b + c
+    return adding_in_place(M, N, K), lambda a, b, c: a @ b + c
 
 
 @pytest.mark.parametrize("device", DEVICES)

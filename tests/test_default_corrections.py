@@ -7,13 +7,12 @@ from statistics import mean
 
 import pytest
 import tvm
+from random_workloads import REPACKED
 from support import SM80, SM90
 from tuning_support import pretend
 
 import tvm_numerics as tn
 from tvm_numerics.schedules.selection import rules_for
-
-REPACKED = "mxfp4_repacked_v1"
 
 
 @pytest.fixture

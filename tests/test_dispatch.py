@@ -120,10 +120,9 @@ def test_the_general_schedule_launches_nothing_for_no_rows(device):
 def test_both_ends_of_an_alternatives_ranges(device):
     random, target, (n, k) = np.random.default_rng(0), target_of(device), (4096, 256)
     func = tn.matmul("m", n, k, "bfloat16")
-    alternatives = tn.explain(func, target).alternatives
-    assert alternatives and f"rows 257 to {alternatives[0].ranges[0][1]}" in str(
-        tn.explain(func, target)
-    )
+    choice = tn.explain(func, target)
+    alternatives = choice.alternatives
+    assert alternatives and f"rows 257 to {alternatives[0].ranges[0][1]}" in str(choice)
     kernel, w = compiled(func, target, device), small_integers(random, (n, k), "bfloat16")
     ranges = [one for other in alternatives for one in other.ranges]
     ends = sorted(

@@ -9,6 +9,7 @@ from random_workloads import REPACKED, Workload, example, function
 from support import (
     DEVICES,
     SM90,
+    adding_in_place,
     cuda_source,
     machine_code,
     poisoned,
@@ -20,7 +21,6 @@ from support import (
     with_decisions,
 )
 from tvm import te
-from tvm.script import tirx as T
 
 from tvm_numerics.schedules.selection import rules_for, schedule
 
@@ -97,26 +97,7 @@ def test_inputs_that_do_not_fit_a_slot_are_read_by_threads(device, width, mapped
 def test_an_output_may_be_its_own_residual(device, flip, split_k):
     """At this width, a tile's last square overlaps one that is already written."""
     random, target, (m, n, k) = np.random.default_rng(0), target_of(device), (400, 456, 128)
-
-    @T.prim_func(s_tir=True)
-    def main(
-        A: T.Buffer((m, k), "float16"),
-        W: T.Buffer((n, k), "float16"),
-        C: T.Buffer((m, n), "float16"),
-    ):
-        sums = T.sblock_alloc_buffer((m, n), "float16")
-        for i, j, r in T.grid(m, n, k):
-            with T.sblock("sums"):
-                vi, vj, vr = T.axis.remap("SSR", [i, j, r])
-                with T.init():
-                    sums[vi, vj] = T.float16(0)
-                sums[vi, vj] += A[vi, vr] * W[vj, vr]
-        for i, j in T.grid(m, n):
-            with T.sblock("add"):
-                vi, vj = T.axis.remap("SS", [i, j])
-                C[vi, vj] += sums[vi, vj]
-
-    rule = rules_for(main, target)[0]
+    rule = rules_for(adding_in_place(m, n, k, transposed=True), target)[0]
     tiling = {"warps_a": 2, "width": 208, "steps": 4, "flip": flip, "split_k": split_k}
     func = with_decisions(rule, rule.completed(tiling))
     assert mapped_inputs(func) == (split_k == 1)
