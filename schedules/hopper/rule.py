@@ -20,7 +20,8 @@ from ..rule import Alternative, Decisions
 from ..sources import Source, sources_of
 from ..tiles import ceil_div
 from .alternatives import alternatives_to
-from .kernel import Tensors, WgmmaKernel
+from .kernel import WgmmaKernel
+from .parts import Tensors
 from .residuals import residuals_in
 from .squares import SIDE
 from .tensor_maps import Strided
