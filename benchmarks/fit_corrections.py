@@ -10,7 +10,7 @@ import json
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, fields
-from itertools import groupby
+from itertools import groupby, product
 
 import numpy as np
 import tvm
@@ -32,6 +32,8 @@ RULES = {
 _HIDDEN, _PENALTY, _LAPS, _ITERATIONS = (32, 16), 10, 4, 200
 _GAIN = 10  # brings the errors to the size of the network's first outputs
 _FOCUS = 5  # a kernel counts by its speed, as a share of the best one's, to this power
+# Several networks choose better for few rows. For wgmma, their mean favours blocks that pile up.
+_NETWORKS = {"few_rows": 4, "warpgroups": 1}
 _FOLDS = 4
 
 
@@ -83,7 +85,7 @@ def table_of(times: list[Timed]) -> tuple[list[str], Table]:
     )
 
 
-def fitted(table: Table) -> tuple[StandardScaler, MLPRegressor]:
+def fitted(table: Table, seed: int) -> tuple[StandardScaler, MLPRegressor]:
     """Only the order within a problem matters, so each lap gives each problem its own level."""
     scaler, weight = StandardScaler().fit(table.traits), table.slowdown() ** -_FOCUS
     inputs, error = scaler.transform(table.traits), _GAIN * (table.time - table.cycles)
@@ -95,7 +97,7 @@ def fitted(table: Table) -> tuple[StandardScaler, MLPRegressor]:
         alpha=_PENALTY,
         max_iter=_ITERATIONS,
         warm_start=True,
-        random_state=0,
+        random_state=seed,
     )
     left = error
     for _ in range(_LAPS):
@@ -105,22 +107,32 @@ def fitted(table: Table) -> tuple[StandardScaler, MLPRegressor]:
     return scaler, network
 
 
-def stored_layers(scaler: StandardScaler, network: MLPRegressor) -> list:
+def layers_of(scaler: StandardScaler, network: MLPRegressor) -> list[tuple[np.ndarray, np.ndarray]]:
     """With the scaling of the inputs and of the output folded in."""
     matrices, biases = list(network.coefs_), list(network.intercepts_)
     matrices[0] = matrices[0] / scaler.scale_[:, None]
     biases[0] = biases[0] - scaler.mean_ @ matrices[0]
     matrices[-1], biases[-1] = matrices[-1] / _GAIN, biases[-1] / _GAIN
-    return [[one.round(4).tolist() for one in pair] for pair in zip(matrices, biases, strict=True)]
+    return [(matrix, bias[None]) for matrix, bias in zip(matrices, biases, strict=True)]
+
+
+def stored_layers(rule: str, table: Table) -> list:
+    """For each layer, the matrices and the biases of all the networks."""
+    networks = [layers_of(*fitted(table, seed)) for seed in range(_NETWORKS[rule])]
+    return [
+        [np.round(stack, 4).tolist() for stack in zip(*layer, strict=True)]
+        for layer in zip(*networks, strict=True)
+    ]
 
 
 def cross_check(rule: str, table: Table) -> None:
-    """Each family is ranked by a network that was fitted without it."""
+    """Each family is ranked by networks that were fitted without it."""
     corrected = table.cycles.copy()
-    for fold in range(_FOLDS):
+    for fold, seed in product(range(_FOLDS), range(_NETWORKS[rule])):
         is_held = table.family % _FOLDS == fold
-        scaler, network = fitted(table.rows(~is_held))
-        corrected[is_held] += network.predict(scaler.transform(table.traits[is_held])) / _GAIN
+        scaler, network = fitted(table.rows(~is_held), seed)
+        guess = network.predict(scaler.transform(table.traits[is_held]))
+        corrected[is_held] += guess / (_GAIN * _NETWORKS[rule])
     for name, guess in ("formula", table.cycles), ("corrected", corrected):
         slowdown = table.slowdown_of_first(guess)
         print(
@@ -151,7 +163,7 @@ def main() -> None:
                 "weights": weights,
                 "shortest": min(min(one.case.n, one.case.k) for one in times),
                 "ranges": dict(zip(names, ranges, strict=True)),
-                "layers": stored_layers(*fitted(table)),
+                "layers": stored_layers(rule, table),
             }
         )
     if not options.check:

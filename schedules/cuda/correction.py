@@ -1,8 +1,8 @@
 """What measured times add to a kernel's modelled cycles.
 
 Under dependent launch, a kernel's time turns on how its blocks share multiprocessors with the
-next one's, which no formula of ours follows to within a tenth. So a small network scales the
-cycles. benchmarks/fit_corrections.py writes the networks, one for each chip and rule.
+next one's, which no formula of ours follows to within a tenth. So a few small networks scale
+the cycles. benchmarks/fit_corrections.py writes them, for each chip and rule.
 """
 
 from __future__ import annotations
@@ -29,12 +29,15 @@ _SCALE_VECTOR = 512  # a K of whole multiples has its MX scales in aligned 16-by
 
 @dataclass(frozen=True)
 class Correction:
-    """A network from a kernel's traits to the log of a factor, which is near 1 on average."""
+    """Networks from a kernel's traits to the log of a factor, which is near 1 on average.
+
+    Each errs in its own way where few kernels were timed, so their mean counts.
+    """
 
     weights: Sequence[str]  # the formats and types that it serves
     shortest: int  # the least N or K that was timed
     ranges: Mapping[str, Sequence[float]]  # of each trait; values beyond are clipped
-    layers: Sequence[tuple[np.ndarray, np.ndarray]]  # a matrix and a bias
+    layers: Sequence[tuple[np.ndarray, np.ndarray]]  # matrices and biases, stacked by network
 
     def covers(self, matmul: Matmul) -> bool:
         """Whether a matmul, with MX weights as its `a`, is like those that were timed."""
@@ -49,11 +52,11 @@ class Correction:
     def factor(self, kernel: Kernel) -> float:
         """What the kernel's modelled cycles must be multiplied by."""
         traits = traits_of(kernel)
-        values = [min(max(traits[name], low), high) for name, (low, high) in self.ranges.items()]
+        values = np.array([[min(max(traits[n], a), b) for n, (a, b) in self.ranges.items()]])
         for matrix, bias in self.layers[:-1]:
             values = np.tanh(values @ matrix + bias)
         matrix, bias = self.layers[-1]
-        return exp((values @ matrix + bias).item())
+        return exp((values @ matrix + bias).mean())
 
 
 @cache
