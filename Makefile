@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 PYTEST_FLAGS ?=
 
@@ -29,7 +29,7 @@ $(BIN)/pip:
 
 $(FRONTENDS)/.installed: | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --upgrade \
-		--target $(FRONTENDS) torch==2.13.0 'transformers>=5' onnx
+		--target $(FRONTENDS) torch==2.16.0 'transformers>=5.27' onnx
 	touch $@
 
 # Marks that one of pyproject.toml's extras is installed.

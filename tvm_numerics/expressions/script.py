@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -16,7 +16,6 @@ from tvm.script.ir_builder import tirx as T
 
 Expr = Any  # a TIR expression, or a Python number that TVM converts to one
 Buffer = Any
-Node = TypeVar("Node")
 
 
 def with_emitted_body(func: Any, emit: Callable[[], None]) -> Any:
@@ -28,7 +27,7 @@ def with_emitted_body(func: Any, emit: Callable[[], None]) -> Any:
     return func.with_body(builder.get().body)
 
 
-def named(name: str, value: Node) -> Node:
+def named[Node](name: str, value: Node) -> Node:
     """Give a variable or buffer the name under which it is printed."""
     return IRBuilder.name(name, value)
 
@@ -143,7 +142,7 @@ def nodes_in(root: Any, kind: Any) -> list[Any]:
     return found
 
 
-def distinct(nodes: Sequence[Node]) -> list[Node]:
+def distinct[Node](nodes: Sequence[Node]) -> list[Node]:
     """`nodes` without structural repeats, in order of first appearance."""
     kept: list[Node] = []
     for node in nodes:
@@ -162,12 +161,12 @@ def variables_in(root: Any) -> set[Any]:
     return set(nodes_in(root, tvm.ir.Var))
 
 
-def substitute(root: Node, values: Mapping[Any, Expr]) -> Node:
+def substitute[Node](root: Node, values: Mapping[Any, Expr]) -> Node:
     """`root` with variables replaced."""
     return tvm_ffi.structural_map(root, (tvm.ir.Var, lambda var: values.get(var, var)))
 
 
-def with_loads_replaced(root: Node, pairs: Sequence[tuple[Expr, Expr]]) -> Node:
+def with_loads_replaced[Node](root: Node, pairs: Sequence[tuple[Expr, Expr]]) -> Node:
     """`root` with the second of each pair wherever it has the first, a load."""
 
     def replaced(load: Expr) -> Expr:
