@@ -79,8 +79,7 @@ def test_a_tracker_with_two_servers(monkeypatch, tmp_path):
                 29400,
                 tracker_addr=("127.0.0.1", tracker.port),
                 key="cpu",
-                silent=True,
-                server_init_callback=noting_sessions(str(tmp_path / name)),
+                server_init_callback=logging_to(str(tmp_path / name)),
             )
             cleanup.callback(server.terminate)
         rpc = ms.runner.RPCConfig("127.0.0.1", tracker.port, "cpu", session_timeout_sec=120)
@@ -92,7 +91,7 @@ def test_a_tracker_with_two_servers(monkeypatch, tmp_path):
         database = tn.tune(FUNC, TARGET, 6, tmp_path, rpc=rpc, workers=1)
         assert rpc.count_num_servers() == 2
     assert failures(database) == [False] * 3 + [True] * 3
-    assert (tmp_path / "a").exists() and (tmp_path / "b").exists()
+    assert all("start serving" in (tmp_path / name).read_text() for name in "ab")
 
 
 def test_losing_the_last_server_ends_the_run_and_blames_no_candidate(monkeypatch, tmp_path):
@@ -105,13 +104,13 @@ def test_losing_the_last_server_ends_the_run_and_blames_no_candidate(monkeypatch
     assert not list(tmp_path.iterdir())
 
 
-def noting_sessions(path):
-    """A server's start-up code, after which it makes a file when it serves a session."""
+def logging_to(path):
+    """A server's start-up code, after which it writes its log to a file."""
 
     def start():
-        import os
+        import logging
 
-        os.register_at_fork(after_in_child=lambda: os.close(os.open(path, os.O_CREAT)))
+        logging.getLogger("RPCServer").addHandler(logging.FileHandler(path))
 
     return start
 
