@@ -179,7 +179,9 @@ def test_the_loader_names_what_is_wrong(quantized_mlp, changes, error, message):
 
 
 @pytest.mark.frontends
-def test_the_language_model_answers_and_matches_transformers():
+def test_the_language_model_answers_and_matches_transformers(monkeypatch):
+    # Setups with a mirror ask for years here, which overflows the poll of httpcore2 2.19.
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "600")
     example = Path(__file__).parent.parent / "examples/language_model.py"
     output = subprocess.check_output([sys.executable, example], text=True)
     assert "Paris" in output and "Largest difference from transformers" in output
